@@ -1,0 +1,89 @@
+"""The query index says nothing that the leaves do not.
+
+`entries` has a row for each record and `calls` one for each call. Both are computed from the
+leaves by the database itself, many records at a time, which keeps nine B-trees out of the
+commit that a call waits for. A reader that finds them behind brings them up to date first.
+"""
+
+from mcp_audit_proxy.plugin import Reader
+from mcp_audit_proxy.store.database import Database
+
+_STEP = 4096
+
+_ENTRIES = """
+    SELECT idx, {leaf} ->> 'kind' AS kind, {leaf} ->> 'ns' AS ns,
+           {leaf} ->> 'call' AS call, {leaf} ->> 'outcome' AS outcome
+    FROM records WHERE idx >= ? AND idx < ?
+"""
+# The newest known outcome stands: a late result replaces `unknown`, and `unknown` replaces nothing.
+_OUTCOME = """
+    COALESCE(
+        (SELECT r.outcome FROM entries r WHERE r.call = e.call AND r.outcome <> 'unknown'
+         ORDER BY r.idx DESC LIMIT 1),
+        (SELECT r.outcome FROM entries r WHERE r.call = e.call AND r.outcome = 'unknown' LIMIT 1),
+        'pending')
+"""
+_CALLS = f"""
+    SELECT e.idx, e.call, e.ns, {{leaf}} ->> 'principal' AS principal, {{leaf}} ->> 'upstream' AS upstream,
+           {{leaf}} ->> 'tool' AS tool, {{leaf}} ->> 'session' AS session, {_OUTCOME} AS outcome
+    FROM entries e JOIN records USING (idx)
+    WHERE e.idx >= ? AND e.idx < ? AND e.kind IN ('request', 'refusal')
+"""
+_CLOSE_EARLIER_CALLS = f"""
+    UPDATE calls AS e SET outcome = {_OUTCOME}
+    WHERE idx IN (
+        SELECT opening.idx FROM entries closing JOIN entries opening ON opening.call = closing.call
+        WHERE closing.idx >= ? AND closing.idx < ? AND closing.outcome IS NOT NULL AND opening.idx < ?)
+"""
+_COLUMNS = {
+    "entries": (_ENTRIES, ("kind", "ns", "call", "outcome")),
+    "calls": (_CALLS, ("call", "ns", "principal", "upstream", "tool", "session", "outcome")),
+}
+
+
+async def extent(reader: Reader) -> tuple[int, int]:
+    """How many records are indexed, and how many there are."""
+    [row] = await reader.fetch(
+        "SELECT (SELECT COALESCE(max(size), 0) FROM indexed), (SELECT COALESCE(max(idx) + 1, 0) FROM records)"
+    )
+    return row[0], row[1]
+
+
+async def catch_up(database: Database) -> None:
+    """Index every record that was committed before this call."""
+    start, size = await extent(database)
+    while start < size:
+        end = min(size, start + _STEP)
+        done = await database.commit_if(
+            ("UPDATE indexed SET size = ? WHERE size = ?", (end, start)),
+            [
+                (f"INSERT INTO entries {_ENTRIES}", (start, end)),
+                (f"INSERT INTO calls {_CALLS}", (start, end)),
+                (_CLOSE_EARLIER_CALLS, (start, end, start)),
+            ],
+        )
+        # Another process may have got there first. If none did, the index is damaged.
+        moved = end if done else (await extent(database))[0]
+        if moved <= start:
+            return
+        start = moved
+
+
+async def first_mismatch(reader: Reader, size: int) -> tuple[str, int] | None:
+    """Compare the index of the first `size` records with their leaves. Return a table and a record."""
+    for table, (query, columns) in _COLUMNS.items():
+        differs = " OR ".join(f"stored.{column} IS DISTINCT FROM due.{column}" for column in columns)
+        [(wrong, count)] = await reader.fetch(
+            f"""SELECT min(CASE WHEN {differs} THEN due.idx END), count(*)
+                FROM ({query}) due LEFT JOIN {table} stored ON stored.idx = due.idx""",
+            0,
+            size,
+        )
+        [(rows,)] = await reader.fetch(f"SELECT count(*) FROM {table}")
+        if wrong is None and rows != count:
+            [(wrong,)] = await reader.fetch(
+                f"SELECT min(idx) FROM {table} WHERE idx NOT IN (SELECT idx FROM ({query}) due)", 0, size
+            )
+        if wrong is not None:
+            return table, wrong
+    return None

@@ -1,0 +1,64 @@
+"""The tables. A released migration is never edited: a change is a new entry at the end."""
+
+from collections.abc import Mapping
+
+from mcp_audit_proxy.errors import StoreError
+from mcp_audit_proxy.plugin import Migrations, Reader
+from mcp_audit_proxy.store.database import Statement
+
+CORE: Migrations = (
+    (
+        "CREATE TABLE migrations (part TEXT PRIMARY KEY, version BIGINT NOT NULL)",
+        # The log. `mac` lets the key's holder tell which record of a forged log is the forged one.
+        "CREATE TABLE records (idx {row_key}, leaf {blob} NOT NULL, mac {blob} NOT NULL, sealed {blob})",
+        "CREATE TABLE head (checkpoint {blob} NOT NULL, settled BIGINT NOT NULL, chains_mac {blob} NOT NULL)",
+        # What a writer needs to take up the head without reading the whole log.
+        """CREATE TABLE nodes (
+            level BIGINT, position BIGINT, hash {blob} NOT NULL, PRIMARY KEY (level, position)
+        ) {clustered}""",
+        "CREATE TABLE chains (ns TEXT PRIMARY KEY, last {blob} NOT NULL) {clustered}",
+        "CREATE TABLE namespaces (id TEXT PRIMARY KEY, lookup TEXT NOT NULL UNIQUE, sealed {blob} NOT NULL)",
+        """CREATE TABLE tokens (
+            id TEXT PRIMARY KEY, hash TEXT NOT NULL UNIQUE, ns TEXT NOT NULL, scopes TEXT NOT NULL,
+            created BIGINT NOT NULL, expires BIGINT, revoked BIGINT, sealed {blob} NOT NULL
+        )""",
+        "CREATE INDEX tokens_revoked ON tokens (revoked, id) WHERE revoked IS NOT NULL",
+        "CREATE TABLE writers (id TEXT PRIMARY KEY, sealed {blob} NOT NULL)",
+        # The query index: see index.py.
+        "CREATE TABLE indexed (size BIGINT NOT NULL)",
+        "INSERT INTO indexed VALUES (0)",
+        "CREATE TABLE entries (idx {row_key}, kind TEXT NOT NULL, ns TEXT NOT NULL, call TEXT, outcome TEXT)",
+        "CREATE INDEX entries_ns ON entries (ns)",
+        "CREATE INDEX entries_call ON entries (call) WHERE call IS NOT NULL",
+        "CREATE INDEX entries_event ON entries (kind, ns) WHERE call IS NULL",
+        """CREATE TABLE calls (
+            idx {row_key}, call TEXT NOT NULL, ns TEXT NOT NULL,
+            principal TEXT, upstream TEXT, tool TEXT, session TEXT, outcome TEXT NOT NULL
+        )""",
+        *(
+            f"CREATE INDEX calls_{column} ON calls ({column})"
+            for column in ("ns", "principal", "upstream", "tool", "session", "outcome")
+        ),
+    ),
+)
+
+
+async def versions(reader: Reader) -> dict[str, int]:
+    return dict(await reader.fetch("SELECT part, version FROM migrations"))
+
+
+def require_known(found: Mapping[str, int], parts: Mapping[str, Migrations]) -> None:
+    for part, migrations in parts.items():
+        version = found.get(part, 0)
+        if not isinstance(version, int) or version > len(migrations):
+            raise StoreError(
+                f'the store has version {version} of "{part}", and this program knows {len(migrations)}',
+                "upgrade mcp-audit-proxy",
+            )
+
+
+def upgrade(part: str, migrations: Migrations, version: int) -> list[Statement]:
+    """The statements that take one part's tables from `version` to the newest."""
+    steps: list[Statement] = [(sql, ()) for migration in migrations[version:] for sql in migration]
+    mark = "INSERT INTO migrations VALUES (?, ?) ON CONFLICT (part) DO UPDATE SET version = excluded.version"
+    return [*steps, (mark, (part, len(migrations)))]

@@ -1,0 +1,242 @@
+"""SQLite in WAL mode with a sync on every commit. No query runs on the event loop."""
+
+import asyncio
+import functools
+import os
+import queue
+import shutil
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import apsw
+import orjson
+
+from mcp_audit_proxy.errors import StoreError
+from mcp_audit_proxy.plugin import Reader
+from mcp_audit_proxy.store.database import Statement, Writer
+
+T = TypeVar("T")
+
+_MAX_READERS = 4
+_LOCK_WAIT_SECONDS = 5.0
+_LOCK_RETRY_SECONDS = 0.0005
+_SETUP = """
+    PRAGMA synchronous = FULL;
+    PRAGMA fullfsync = ON;
+    PRAGMA secure_delete = ON;
+    PRAGMA journal_size_limit = 67108864;
+    PRAGMA trusted_schema = OFF;
+"""
+_WORDS = {
+    "blob": "BLOB",
+    "row_key": "INTEGER PRIMARY KEY",
+    "clustered": "WITHOUT ROWID",
+    "leaf": "CAST(leaf AS TEXT)",
+    "one_of": "IN (SELECT value FROM json_each(?))",
+}
+
+
+@functools.lru_cache(maxsize=512)
+def _render(sql: str) -> str:
+    return sql.format_map(_WORDS)
+
+
+class _Connection:
+    """A connection and the one thread that uses it. Jobs run in the order given."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._loop = asyncio.get_running_loop()
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._db: apsw.Connection | None = None
+        self._waiting_since = 0.0
+        threading.Thread(target=self._work, name="sqlite", daemon=True).start()
+
+    def call(self, job: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        future = self._loop.create_future()
+        self._jobs.put((future, job, arguments))
+        return future
+
+    async def fetch(self, sql: str, *params: Any) -> list[Any]:
+        return await self.call(_fetch, sql, params)
+
+    async def run(self, statements: Sequence[Statement]) -> None:
+        await self.call(_run_nested, statements)
+
+    async def close(self) -> None:
+        closed = self.call(apsw.Connection.close) if self._db else None
+        self._jobs.put(None)
+        if closed:
+            await closed
+
+    def _work(self) -> None:
+        while item := self._jobs.get():
+            future, job, arguments = item
+            result: Any = None
+            failure: Exception | None = None
+            try:
+                result = job(self._db or self._connect(), *arguments)
+            except (apsw.Error, UnicodeDecodeError) as error:
+                failure = StoreError(f"{self._path}: {error}")
+            except Exception as error:  # noqa: BLE001 - raised again by whoever awaits the job
+                failure = error
+            self._loop.call_soon_threadsafe(_settle, future, result, failure)
+            del item, arguments, result
+
+    def _connect(self) -> apsw.Connection:
+        db = apsw.Connection(str(self._path), apsw.SQLITE_OPEN_READWRITE, statementcachesize=256)
+        db.set_busy_handler(self._wait_for_lock)
+        # We define no triggers or views, so any that exist were planted.
+        db.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
+        db.config(apsw.SQLITE_DBCONFIG_ENABLE_VIEW, 0)
+        db.execute(_SETUP).fetchall()
+        self._db = db
+        return db
+
+    def _wait_for_lock(self, tries: int) -> bool:
+        # SQLite's own back-off grows to 100 ms, and then rarely meets the gap between a busy writer's commits.
+        if tries == 0:
+            self._waiting_since = time.monotonic()
+        time.sleep(_LOCK_RETRY_SECONDS)
+        return time.monotonic() - self._waiting_since < _LOCK_WAIT_SECONDS
+
+
+def _settle(future: asyncio.Future[Any], result: object, failure: Exception | None) -> None:
+    if future.cancelled():
+        return
+    if failure is None:
+        future.set_result(result)
+    else:
+        future.set_exception(failure)
+
+
+def _fetch(db: apsw.Connection, sql: str, params: Sequence[Any] = ()) -> list[Any]:
+    return _execute(db, sql, params).fetchall()
+
+
+def _execute(db: apsw.Connection, sql: str, params: Sequence[Any]) -> apsw.Cursor:
+    if "{one_of}" in sql:
+        params = [orjson.dumps(param).decode() if type(param) is list else param for param in params]
+    return db.execute(_render(sql), params)
+
+
+def _run_nested(db: apsw.Connection, statements: Sequence[Statement]) -> None:
+    _require_transaction(db)
+    with db:
+        for sql, params in statements:
+            _execute(db, sql, params)
+
+
+def _commit(db: apsw.Connection) -> None:
+    _require_transaction(db)
+    db.execute("COMMIT")
+
+
+def _require_transaction(db: apsw.Connection) -> None:
+    # A full disk makes SQLite abandon the whole transaction, not only the failed statement.
+    if not db.in_transaction:
+        raise apsw.AbortError("the transaction was rolled back")
+
+
+def _roll_back(db: apsw.Connection) -> None:
+    if db.in_transaction:
+        db.execute("ROLLBACK")
+
+
+def _commit_if(db: apsw.Connection, guard: Statement, statements: Sequence[Statement]) -> bool:
+    try:
+        db.execute(f"BEGIN IMMEDIATE; {guard[0]}", guard[1])
+        if not db.changes():
+            return False
+        for sql, params in statements:
+            _execute(db, sql, params)
+        db.execute("COMMIT")
+        return True
+    finally:
+        _roll_back(db)
+
+
+class SqliteDatabase:
+    """One connection writes; a few more, opened on demand, read beside it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._writer = _Connection(path)
+        self._write_lock = asyncio.Lock()
+        self._readers: list[_Connection] = []
+        self._reader_slots = asyncio.Semaphore(_MAX_READERS)
+        self._files: dict[Path, int] = {}
+
+    @classmethod
+    async def open(cls, path: Path) -> "SqliteDatabase":
+        """Open or create the file. Processes must take turns at this."""
+        if not path.exists():
+            os.close(os.open(path, os.O_CREAT, 0o600))
+        database = cls(path)
+        try:
+            await database._writer.fetch("PRAGMA journal_mode = WAL; SELECT count(*) FROM sqlite_schema")
+        except StoreError:
+            await database.close()
+            raise
+        database._files = {file: file.stat().st_ino for file in (path, Path(f"{path}-wal")) if file.exists()}
+        return database
+
+    async def fetch(self, sql: str, *params: Any) -> list[Any]:
+        async with self._reader() as reader:
+            return await reader.fetch(sql, *params)
+
+    @asynccontextmanager
+    async def snapshot(self) -> AsyncIterator[Reader]:
+        async with self._reader() as reader:
+            try:
+                await reader.fetch("BEGIN; SELECT count(*) FROM sqlite_schema")
+                yield reader
+            finally:
+                await reader.call(_roll_back)
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[Writer]:
+        async with self._write_lock:
+            try:
+                await self._writer.fetch("BEGIN IMMEDIATE")
+                yield self._writer
+                await self._writer.call(_commit)
+            except BaseException:
+                await self._writer.call(_roll_back)
+                raise
+
+    async def commit_if(self, guard: Statement, statements: Sequence[Statement]) -> bool:
+        async with self._write_lock:
+            return await self._writer.call(_commit_if, guard, statements)
+
+    async def tables(self) -> set[str]:
+        return {name for (name,) in await self.fetch("SELECT name FROM sqlite_schema WHERE type = 'table'")}
+
+    async def damage(self) -> str | None:
+        [(verdict,)] = await self.fetch("PRAGMA integrity_check(1)")
+        return None if verdict == "ok" else str(verdict)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._path.parent).free
+
+    def check_in_place(self) -> None:
+        for file, inode in self._files.items():
+            if not file.exists() or file.stat().st_ino != inode:
+                raise StoreError(f"{file} was deleted or replaced while in use", "restart the proxy")
+
+    async def close(self) -> None:
+        for connection in (*self._readers, self._writer):
+            await connection.close()
+
+    @asynccontextmanager
+    async def _reader(self) -> AsyncIterator[_Connection]:
+        async with self._reader_slots:
+            reader = self._readers.pop() if self._readers else _Connection(self._path)
+            try:
+                yield reader
+            finally:
+                self._readers.append(reader)
