@@ -1,0 +1,50 @@
+"""Origin and Host checks, which keep a web page from reaching the proxy through a browser."""
+
+import functools
+import ipaddress
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from urllib.parse import urlsplit
+
+
+class Guard:
+    def __init__(self, allowed_hosts: Sequence[str], allowed_origins: Sequence[str]) -> None:
+        self._hosts = [host.lower() for host in allowed_hosts]
+        self._origins = [origin.lower().rstrip("/") for origin in allowed_origins]
+        self.objection = functools.lru_cache(maxsize=256)(self._objection)
+
+    def _objection(self, host: str | None, origin: str | None) -> tuple[str, str] | None:
+        """Which check fails, and what to tell the client."""
+        if host is not None and not self._host_allowed(host.lower()):
+            return "host", "this Host is not allowed; add it to allowed_hosts (--allowed-host)"
+        if origin is not None and not self._origin_allowed(origin.lower()):
+            return "origin", "this Origin is not allowed; add it to allowed_origins (--allowed-origin)"
+        return None
+
+    def _host_allowed(self, host: str) -> bool:
+        name = _hostname(f"//{host}")
+        # Rebinding needs a name, so an address is always safe.
+        return (
+            name == "localhost"
+            or _address(name) is not None
+            or any(fnmatchcase(name, allowed) or fnmatchcase(host, allowed) for allowed in self._hosts)
+        )
+
+    def _origin_allowed(self, origin: str) -> bool:
+        name = _hostname(origin)
+        local = name == "localhost" or ((address := _address(name)) is not None and address.is_loopback)
+        return local or any(fnmatchcase(origin, allowed) for allowed in self._origins)
+
+
+def _hostname(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None

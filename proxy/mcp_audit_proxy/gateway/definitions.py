@@ -1,0 +1,110 @@
+"""What an upstream tells a model is evidence too: tools and instructions are recorded when they change."""
+
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+import orjson
+
+from mcp_audit_proxy.errors import ProxyError
+from mcp_audit_proxy.ledger.cipher import Namespace
+from mcp_audit_proxy.ledger.log import Log
+from mcp_audit_proxy.ledger.record import Record, members, open_payload
+from mcp_audit_proxy.protocol import splice
+from mcp_audit_proxy.protocol.frames import NOT_RECORDED, Frame, Refusal, fields
+from mcp_audit_proxy.protocol.headers import Mirrors, mirrors_of
+
+_MAX_TOOLS = 10_000
+_MAX_LISTED_NAME_LENGTH = 256
+_LAST_RECORDED = """
+    SELECT leaf, sealed FROM entries e JOIN records USING (idx)
+    WHERE e.call IS NULL AND e.kind = 'definitions' AND e.ns = ? AND {leaf} ->> 'upstream' = ?
+    ORDER BY e.idx DESC LIMIT 1
+"""
+
+
+@dataclass
+class Known:
+    """What one upstream has shown to one namespace."""
+
+    tools: dict[str, str] = field(default_factory=dict)
+    """A digest of each tool's definition."""
+    instructions: str | None = None
+    mirrors: dict[str, Mirrors] = field(default_factory=dict)
+    last_list: bytes = b""
+
+    def lists(self, tool: str) -> bool:
+        return tool in self.tools and len(tool) <= _MAX_LISTED_NAME_LENGTH
+
+
+def listed_tools(response: Frame, key: str = "tools") -> list[tuple[str | None, bytes]]:
+    """The name and the text of each entry on a page of a list."""
+    if not isinstance(entries := response.result.get(key), list):
+        return []
+    names = [name if isinstance(name := fields(entry).get("name"), str) else None for entry in entries]
+    return list(zip(names, splice.elements(splice.member(response.raw, "result", key)), strict=True))
+
+
+def _digest(text: bytes) -> str:
+    return sha256(text).hexdigest()[:32]
+
+
+class Definitions:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self.known: dict[tuple[str, str], Known] = {}
+
+    async def recall(self, namespace: Namespace, upstream: str) -> Known:
+        """Begin from the last record, so that a restart is not taken for a change. Raises Refusal."""
+        if (known := self.known.get((namespace.id, upstream))) is None:
+            known = Known()
+            try:
+                for leaf, sealed in await self._log.database.fetch(_LAST_RECORDED, namespace.id, upstream):
+                    context = open_payload(namespace, orjson.loads(leaf), sealed).context
+                    known = Known(context["tools"], context["instructions"])
+            except ProxyError:
+                raise Refusal(NOT_RECORDED, "the log cannot be read", 503) from None
+            known = self.known.setdefault((namespace.id, upstream), known)
+        return known
+
+    async def see_opening(self, namespace: Namespace, upstream: str, response: Frame) -> None:
+        known = await self.recall(namespace, upstream)
+        text = response.result.get("instructions")
+        instructions = _digest(text.encode()) if isinstance(text, str) and text else None
+        if instructions != known.instructions:
+            await self._record(
+                namespace, upstream, "instructions", Known(known.tools, instructions), response
+            )
+            known.instructions = instructions
+
+    async def see_tools(
+        self, namespace: Namespace, upstream: str, response: Frame, *, first_page: bool
+    ) -> None:
+        known = await self.recall(namespace, upstream)
+        if not isinstance(entries := response.result.get("tools"), list):
+            return
+        fingerprint = sha256(splice.member(response.raw, "result", "tools")).digest()
+        if fingerprint == known.last_list:
+            return
+        page = {name: _digest(text) for name, text in listed_tools(response) if name is not None}
+        whole = first_page and response.result.get("nextCursor") is None
+        tools = page if whole or len(known.tools) > _MAX_TOOLS else known.tools | page
+        if tools != known.tools:
+            await self._record(namespace, upstream, "tools", Known(tools, known.instructions), response)
+        known.tools, known.last_list = tools, fingerprint
+        for entry in map(fields, entries):
+            known.mirrors[str(entry.get("name"))] = mirrors_of(entry.get("inputSchema"))
+        known.mirrors = {
+            name: mirrors for name, mirrors in known.mirrors.items() if mirrors and name in tools
+        }
+
+    async def _record(
+        self, namespace: Namespace, upstream: str, subject: str, now: Known, response: Frame
+    ) -> None:
+        leaf = members({"upstream": upstream, "subject": subject, "size": len(response.raw)})
+        context = members({"tools": now.tools, "instructions": now.instructions})
+        try:
+            await self._log.ledger.append(Record(namespace, "definitions", leaf, context, response.raw))
+        except ProxyError:
+            raise Refusal(
+                NOT_RECORDED, f"the upstream's {subject} changed, and that could not be recorded", 503
+            ) from None

@@ -1,0 +1,201 @@
+"""No frame reaches an upstream except through here, and a call is recorded before it does."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+from multidict import CIMultiDict
+
+from mcp_audit_proxy.gateway import admission
+from mcp_audit_proxy.gateway.admission import Route
+from mcp_audit_proxy.gateway.client import Answer, Caller, Sink, refusal_answer
+from mcp_audit_proxy.gateway.conversations import Conversation, Conversations, Request
+from mcp_audit_proxy.gateway.definitions import Definitions
+from mcp_audit_proxy.gateway.endpoint import Endpoint
+from mcp_audit_proxy.gateway.exchange import Exchange, Shared, close_call
+from mcp_audit_proxy.gateway.journal import Journal
+from mcp_audit_proxy.gateway.release import Releaser, is_recorded_notification
+from mcp_audit_proxy.ledger.log import Log
+from mcp_audit_proxy.protocol import frames, methods
+from mcp_audit_proxy.protocol.frames import INVALID_REQUEST, UNAVAILABLE, Frame, Refusal
+from mcp_audit_proxy.tasks import Tasks
+from mcp_audit_proxy.upstreams.base import Failure, Outbound, Reply, Sender
+
+_LAST_WORDS_SECONDS = 2
+
+
+class Gateway:
+    """Each entry point returns a whole answer, or None once it has streamed one into the sink."""
+
+    def __init__(self, log: Log, max_calls: int) -> None:
+        self._max_calls = max_calls
+        self.journal = Journal(log.ledger)
+        self.draining = False
+        self._definitions = Definitions(log)
+        self._conversations = Conversations()
+        releaser = Releaser(self.journal, self._definitions, self._conversations)
+        self._in_flight: dict[Conversation, dict[Exchange, None]] = {}
+        self._shared = Shared(self.journal, releaser, self._conversations, Tasks(), self._in_flight)
+
+    async def post(self, endpoint: Endpoint, caller: Caller, body: bytes, sink: Sink) -> Answer | None:
+        """Take one frame from a client."""
+        frame = to = None
+        try:
+            frame = frames.parse(body)
+            to = await admission.route(endpoint, self._definitions, caller, frame)
+            if frame.modern:
+                caller.session_id = None
+            conversation = admission.conversation_of(endpoint, caller)
+            if frame.modern or frame.method == "initialize":
+                caller.client = methods.client_name(frame) or caller.client
+            is_request = frame.method is not None and frame.id is not None
+            recorded = is_request and frame.method not in methods.UNRECORDED
+            admitted = admission.admit(caller, frame, to, recorded=recorded)
+            outbound = Outbound(
+                caller.identity, conversation.session, admitted.headers, frame, admitted.edits
+            )
+            if not is_request:
+                return await self._post_message(caller, to, conversation, outbound, sink)
+            self._check_capacity()
+        except Refusal as refusal:
+            return await self.refuse(endpoint, caller, refusal, body, frame=frame, to=to)
+
+        call = (
+            self.journal.new_call(caller, to.upstream.name, frame, to.tool, listed=to.listed)
+            if recorded
+            else None
+        )
+        first_page = frame.params.get("cursor") is None
+        request = Request(
+            *(caller, endpoint, to.upstream, conversation, frame.method or "", frame.id, frame.raw_id),
+            *(frame.modern, first_page, call),
+        )
+        with Exchange(self._shared, caller, to.upstream, conversation, request, sink) as exchange:
+            if call:
+                try:
+                    await self.journal.request(call, frame, admitted.edits, admitted.parent)
+                except Refusal as refusal:
+                    return refusal_answer(refusal, request.raw_id)
+                if call.outcome == "cancelled":
+                    return Answer(202)
+                outbound.call_id, outbound.on_late_answer = call.id, exchange.late_answer
+            return await exchange.run(to.upstream.send, outbound)
+
+    async def listen(self, endpoint: Endpoint, caller: Caller, sink: Sink) -> Answer | None:
+        """Open or resume a legacy session's own stream."""
+        return await self._visit(endpoint, caller, sink, endpoint.host_for(caller.identity).listen)
+
+    async def end_session(self, endpoint: Endpoint, caller: Caller, sink: Sink) -> Answer | None:
+        return await self._visit(endpoint, caller, sink, endpoint.host_for(caller.identity).end_session)
+
+    async def refuse(
+        self,
+        endpoint: Endpoint,
+        caller: Caller,
+        refusal: Refusal,
+        body: bytes = b"",
+        *,
+        size: int | None = None,
+        frame: Frame | None = None,
+        to: Route | None = None,
+    ) -> Answer:
+        """Record a refusal and word it. `size` is for a frame too large to have been kept."""
+        with suppress(Refusal):
+            admission.conversation_of(endpoint, caller)
+        to = to or Route(endpoint.host_for(caller.identity))
+        call = self.journal.new_call(caller, to.upstream.name, frame, to.tool, listed=to.listed)
+        recorded = await self.journal.refusal(call, refusal, body, size or len(body))
+        raw_id = frame.raw_id if frame and frame.method else refusal.raw_id
+        return refusal_answer(refusal, raw_id, call.id if recorded else None)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new calls, give those in flight time to finish, and close the rest as `unknown`."""
+        self.draining = True
+        await _until(lambda: not self.journal.open_calls, seconds)
+        reason = "the proxy is shutting down"
+        for exchange in chain.from_iterable(self._in_flight.values()):
+            exchange.stop(Failure(reason, ran=exchange.call is not None))
+        await _until(lambda: not self._in_flight, _LAST_WORDS_SECONDS)
+        await self._shared.tasks.cancel()
+        for call in list(self.journal.open_calls.values()):
+            if call.outcome == "pending":
+                await close_call(self.journal, call, Failure(reason, ran=True))
+
+    def _check_capacity(self) -> None:
+        if self.draining:
+            raise Refusal(UNAVAILABLE, "the proxy is shutting down; the call was not run", 503)
+        if len(self.journal.open_calls) >= self._max_calls:
+            raise Refusal(UNAVAILABLE, f"{self._max_calls} calls are already in flight (max_calls)", 503)
+
+    async def _post_message(
+        self, caller: Caller, to: Route, conversation: Conversation, outbound: Outbound, sink: Sink
+    ) -> Answer | None:
+        """Relay a notification, or a client's answer to an upstream's question."""
+        frame, upstream, call = outbound.frame, to.upstream, None
+        # Without a session, an id is all that an upstream goes by, and it may be another tenant's.
+        safe_to_send = conversation.session is not None
+        if frame.method is None:
+            question = self._conversations.questions.pop(conversation, frame.id)
+            if not question and not safe_to_send:
+                raise Refusal(INVALID_REQUEST, "this answers no request that was put to this caller")
+            call, recorded = (question.call, question.recorded) if question else (None, True)
+        elif frame.method == "notifications/cancelled":
+            request = self._request_of(conversation, frame.params.get("requestId"))
+            upstream = request.upstream if request else upstream
+            recorded = not (request and await self._cancel(request, frame))
+            call = request.call if request else None
+            if not request and not safe_to_send:
+                await self.journal.message(caller, upstream.name, None, "client", frame.raw, frame)
+                return Answer(202)
+        else:
+            recorded = is_recorded_notification(frame.method)
+        if recorded:
+            await self.journal.message(caller, upstream.name, call, "client", frame.raw, frame)
+        with Exchange(self._shared, caller, upstream, conversation, None, sink) as exchange:
+            return await exchange.run(upstream.send, outbound)
+
+    def _request_of(self, conversation: Conversation, request_id: Any) -> Request | None:
+        for exchange in reversed(self._in_flight.get(conversation, {})):
+            if exchange.request and not exchange.request.modern and exchange.request.id == request_id:
+                return exchange.request
+        return (
+            self._conversations.resumable.get(conversation, request_id)
+            if type(request_id) in (int, str)
+            else None
+        )
+
+    async def _cancel(self, request: Request, notice: Frame) -> bool:
+        """Close a call as cancelled, unless it has ended or cannot be stopped."""
+        if not (call := request.call) or call.outcome != "pending" or not request.upstream.interruptible:
+            return False
+        await self.journal.result(call, "cancelled", notice.raw, {"reason": "the client cancelled it"})
+        for exchange in self._in_flight.get(request.conversation, ()):
+            if exchange.request is request:
+                exchange.reconsider()
+        return True
+
+    async def _visit(
+        self, endpoint: Endpoint, caller: Caller, sink: Sink, ask: Callable[[Sender], Awaitable[Reply]]
+    ) -> Answer | None:
+        upstream, headers = endpoint.host_for(caller.identity), caller.headers
+        try:
+            admission.require_scope(caller, upstream)
+            conversation = admission.conversation_of(endpoint, caller)
+        except Refusal as refusal:
+            return await self.refuse(endpoint, caller, refusal)
+        if (resume_at := headers.get("Last-Event-ID")) is not None:
+            headers = CIMultiDict(headers)
+            del headers["Last-Event-ID"]
+            if self._conversations.event_ids.get(conversation, resume_at.encode(errors="replace")):
+                headers["Last-Event-ID"] = resume_at
+        with Exchange(self._shared, caller, upstream, conversation, None, sink) as exchange:
+            return await exchange.run(ask, Sender(caller.identity, conversation.session, headers))
+
+
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)

@@ -1,0 +1,91 @@
+"""Nothing that an upstream says reaches a client except through here, and here it is recorded first."""
+
+from typing import Any
+
+from mcp_audit_proxy.gateway import handles
+from mcp_audit_proxy.gateway.client import Caller
+from mcp_audit_proxy.gateway.conversations import Conversation, Conversations, Question, Request
+from mcp_audit_proxy.gateway.definitions import Definitions
+from mcp_audit_proxy.gateway.journal import Call, Journal
+from mcp_audit_proxy.protocol import methods, splice
+from mcp_audit_proxy.protocol.frames import Frame
+from mcp_audit_proxy.protocol.splice import Edits
+from mcp_audit_proxy.upstreams.builtin import BuiltinUpstream
+
+_RECORDED_NOTIFICATIONS = ("notifications/cancelled", "notifications/tasks", "notifications/elicitation")
+
+
+def is_recorded_notification(method: str) -> bool:
+    return method.startswith(_RECORDED_NOTIFICATIONS) or not method.startswith("notifications/")
+
+
+class Releaser:
+    """Each method returns the bytes for the client, or raises Refusal if they must be withheld."""
+
+    def __init__(self, journal: Journal, definitions: Definitions, conversations: Conversations) -> None:
+        self._journal = journal
+        self._definitions = definitions
+        self._conversations = conversations
+
+    async def answer(self, request: Request, response: Frame, edits: Edits, *, late: bool = False) -> bytes:
+        """`late` means that no client is waiting any more."""
+        call, result = request.call, response.result
+        repeated, request.answered = request.answered, True
+        if call is None:
+            edits = splice.merge(edits, await self._dress(request, response))
+        elif type(result.get("requestState")) is str:
+            raw_state = splice.member(response.raw, "result", "requestState")
+            state = handles.bind_state(call.namespace, request.upstream.name, raw_state, call.id)
+            edits = splice.merge(edits, {"result": {"requestState": state}})
+        if request.upstream.per_namespace and result.get("cacheScope") == "public":
+            edits = splice.merge(edits, {"result": {"cacheScope": b'"private"'}})
+        if call and repeated:
+            await self._journal.message(
+                request.caller, request.upstream.name, call, "upstream", response.raw, None
+            )
+        elif call:
+            outcome = methods.outcome_of(response)
+            if outcome == "error" and call.outcome == "cancelled":
+                outcome = "cancelled"
+            notes: dict[str, Any] = {"edits": edits} if edits else {}
+            await self._journal.result(call, outcome, response.raw, notes | {"late": True} if late else notes)
+        return splice.edit(response.raw, edits)
+
+    async def other(
+        self,
+        caller: Caller,
+        upstream: str,
+        conversation: Conversation,
+        call: Call | None,
+        frame: Frame,
+        edits: Edits,
+    ) -> bytes:
+        """Release a question, a notification, or an answer to no request that we know of."""
+        if frame.method is None:
+            recorded = True
+        elif frame.id is None:
+            recorded = is_recorded_notification(frame.method)
+        else:
+            recorded = frame.method != "ping"
+            self._conversations.questions.put(conversation, frame.id, Question(call, recorded))
+        if recorded:
+            await self._journal.message(caller, upstream, call, "upstream", frame.raw, frame)
+        return splice.edit(frame.raw, edits)
+
+    async def _dress(self, request: Request, response: Frame) -> Edits:
+        identity, upstream = request.caller.identity, request.upstream
+        watched = response.error_code is None and not isinstance(upstream, BuiltinUpstream)
+        if request.method in methods.OPENINGS:
+            if watched:
+                await self._definitions.see_opening(identity.namespace, upstream.name, response)
+            return request.endpoint.dress_opening(identity, response)
+        if request.method == "tools/list":
+            first_page = request.first_page
+            if watched:
+                await self._definitions.see_tools(
+                    identity.namespace, upstream.name, response, first_page=first_page
+                )
+            return request.endpoint.dress_tools(
+                identity, response, first_page=first_page, modern=request.modern
+            )
+        return {}

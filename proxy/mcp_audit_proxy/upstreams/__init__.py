@@ -1,0 +1,1 @@
+"""The servers behind the proxy: HTTP, stdio and built-in, behind one interface."""

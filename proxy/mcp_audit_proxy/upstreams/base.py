@@ -1,0 +1,109 @@
+"""What the gateway asks of any upstream.
+
+The interface is Streamable HTTP without the HTTP: post a frame, listen to a session, end it.
+An upstream that is not itself an HTTP server plays that part.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from mcp_audit_proxy.access.identity import Identity
+from mcp_audit_proxy.protocol.frames import UPSTREAM_FAILED, Frame, Refusal
+from mcp_audit_proxy.protocol.splice import Edits
+from mcp_audit_proxy.protocol.sse import Event
+
+
+@dataclass(slots=True)
+class Message:
+    """Something that an upstream sent, as it was received."""
+
+    frame: Frame | None
+    """None for what only keeps a stream alive or resumable."""
+    edits: Edits = field(default_factory=dict)
+    """What must change before the client sees the frame, such as an id that was mapped."""
+    event: Event | None = None
+
+
+class Stream(Protocol):
+    async def next(self) -> Message | None:
+        """Return None at the end. Raises Failure."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(slots=True)
+class Reply:
+    """At most one of `message`, `stream` and `body` is set."""
+
+    status: int = 200
+    message: Message | None = None
+    stream: Stream | None = None
+    body: bytes = b""
+    """An answer that is not JSON-RPC, such as an HTTP error page."""
+    headers: Sequence[tuple[str, str]] = ()
+    session: str | None = None
+    lone: bool = False
+    """The stream will bring one message and nothing else, so it can still be answered as JSON."""
+
+
+@dataclass(slots=True)
+class Sender:
+    identity: Identity
+    session: str | None
+    """The upstream's own id for the session."""
+    headers: Mapping[str, str]
+
+
+@dataclass(slots=True)
+class Outbound(Sender):
+    frame: Frame
+    edits: Edits
+    call_id: str | None = None
+    on_late_answer: Callable[[Message], None] | None = None
+    """Receives a response that arrives after its reply was abandoned."""
+
+
+class Failure(Refusal):
+    """An upstream gave no usable answer. The message is shown to clients, so it names no host or path."""
+
+    def __init__(self, message: str, *, ran: bool, withheld: bytes | None = None) -> None:
+        # Load balancers repeat a request after a 5xx, which must not happen to one that may have run.
+        super().__init__(
+            UPSTREAM_FAILED, message + ("; the call may have run" if ran else ""), 200 if ran else 502
+        )
+        self.ran = ran
+        self.withheld = withheld
+        """Set if an answer came that could not be read: its bytes, or none if they were too many."""
+
+
+def unreadable(upstream: str, why: Refusal, evidence: bytes = b"") -> Failure:
+    return Failure(f'the answer of upstream "{upstream}" is withheld: {why}', ran=True, withheld=evidence)
+
+
+class Upstream:
+    scope = "call"
+    """What a token needs to use this upstream."""
+    speaks_http = False
+    """If so it checks mirrored headers itself, and all tenants reach it as one client."""
+    interruptible = True
+    per_namespace = False
+    """Whether each namespace reaches a different server."""
+
+    def __init__(self, name: str, timeout_seconds: float | None = None) -> None:
+        self.name = name
+        self.timeout_seconds = timeout_seconds
+
+    async def send(self, outbound: Outbound) -> Reply:
+        """Deliver one frame, at most once. Raises Refusal if it was not delivered, Failure if that is unknown."""
+        raise NotImplementedError
+
+    async def listen(self, sender: Sender) -> Reply:
+        """Open or resume a session's stream of messages that answer no request."""
+        return Reply(405, headers=[("Allow", "POST")])
+
+    async def end_session(self, sender: Sender) -> Reply:
+        return Reply(405, headers=[("Allow", "POST")])
+
+    async def close(self) -> None:
+        """Release every connection and process."""

@@ -1,0 +1,237 @@
+"""Presents a server that has one client and one channel, as stdio servers do, as one that has many.
+
+A namespace's clients share an instance for each protocol version, because many open a session for
+every call. A legacy client that the server may question gets an instance of its own.
+"""
+
+import asyncio
+import time
+from collections import OrderedDict, defaultdict
+from functools import partial
+
+from mcp_audit_proxy.protocol import frames, splice
+from mcp_audit_proxy.protocol.frames import (
+    INVALID_REQUEST,
+    UNKNOWN_SESSION,
+    UNSUPPORTED_VERSION,
+    VERSION_KEY,
+    Frame,
+    Refusal,
+    fields,
+)
+from mcp_audit_proxy.protocol.methods import (
+    CAPABILITIES_KEY,
+    CLIENT_KEY,
+    IMPLEMENTATION,
+    LOG_LEVEL_KEY,
+    MODERN_VERSION,
+)
+from mcp_audit_proxy.protocol.splice import Edits
+from mcp_audit_proxy.settings import UpstreamSettings
+from mcp_audit_proxy.upstreams import serving, template
+from mcp_audit_proxy.upstreams.base import Failure, Message, Outbound, Reply, Sender, Upstream
+from mcp_audit_proxy.upstreams.instance import Instance, Recipe
+from mcp_audit_proxy.upstreams.link import Link, Ticket
+from mcp_audit_proxy.upstreams.sessions import LOG_LEVELS, Session
+
+MAX_SESSIONS = 1000
+"""For each namespace. Many clients never end theirs, so the least recently used one makes room."""
+
+# Some legacy servers never answer a probe. A client that is probing too can fall back at little
+# cost; one that has gone straight to a call would rather wait for a slow start.
+_PROBE_SECONDS = 4
+_PATIENT_PROBE_SECONDS = 30
+_REMEMBER_ERA_SECONDS = 600
+_QUESTIONS = ("sampling", "elicitation", "roots")
+_PROBE = frames.own_frame(
+    "server/discover",
+    {"_meta": {VERSION_KEY: MODERN_VERSION, CAPABILITIES_KEY: {}, CLIENT_KEY: IMPLEMENTATION}},
+    -1,
+)
+
+
+class DuplexUpstream(Upstream):
+    def __init__(self, recipe: Recipe, settings: UpstreamSettings) -> None:
+        super().__init__(recipe.name, settings.timeout_seconds)
+        self.per_namespace = template.is_templated(settings)
+        self._recipe = recipe
+        self._isolated = settings.isolation == "session"
+        self._shared: dict[tuple[str, str], Instance] = {}
+        self._sessions: dict[str, OrderedDict[str, tuple[Session, Instance]]] = defaultdict(OrderedDict)
+        self._legacy_until = 0.0
+
+    async def send(self, outbound: Outbound) -> Reply:
+        frame = outbound.frame
+        is_request = frame.method is not None and frame.id is not None
+        if is_request:
+            serving.check_envelope(outbound)
+        if frame.modern or (outbound.session is None and not is_request):
+            return await self._send_modern(outbound) if is_request else Reply(202)
+        if frame.method == "initialize" and is_request:
+            return await self._initialize(outbound)
+        session, instance = self._session(outbound)
+        if not is_request:
+            _pass_on(outbound, session, instance)
+            return Reply(202)
+        edits: Edits | None = outbound.edits
+        if outbound.call_id is None:
+            edits = _track_settings(outbound, session, instance)
+        if edits is None:
+            return Reply(message=Message(frames.parse(frames.result_frame(frame.raw_id, {}))))
+        ticket = (instance.link or await instance.start()).request(frame, edits, session)
+        if session.backlog:
+            session.hand_backlog_to(ticket)
+        return await _reply(ticket, outbound, may_be_asked=instance.private and not session.stream)
+
+    async def listen(self, sender: Sender) -> Reply:
+        if sender.session is None:
+            return await super().listen(sender)
+        return Reply(stream=self._session(sender)[0].listen())
+
+    async def end_session(self, sender: Sender) -> Reply:
+        if sender.session is None:
+            return await super().end_session(sender)
+        self._forget(*self._session(sender))
+        return Reply(200)
+
+    async def _send_modern(self, outbound: Outbound) -> Reply:
+        key = (outbound.identity.namespace.name, "")
+        if not (instance := self._shared.get(key)):
+            self._shared[key] = instance = Instance(self._recipe, key[0], _PROBE, private=False)
+            instance.on_welcome = partial(self._learn_era, instance)
+        instance.used_at = time.monotonic()
+        link = instance.link or await self._start_modern(instance, outbound.frame)
+        return await _reply(link.request(outbound.frame, outbound.edits), outbound, may_be_asked=False)
+
+    async def _start_modern(self, instance: Instance, request: Frame) -> Link:
+        """A legacy server might run a modern request under its own rules, so it is probed first."""
+        if instance.welcome and _is_modern(instance.welcome):
+            return await instance.start()
+        if time.monotonic() >= self._legacy_until:
+            patience = _PROBE_SECONDS if request.method == "server/discover" else _PATIENT_PROBE_SECONDS
+            try:
+                async with asyncio.timeout(patience - instance.starting_for()):
+                    link = await instance.start()
+            except (TimeoutError, Failure):
+                pass
+            else:
+                if not link.closed:
+                    return link
+        raise Refusal(
+            INVALID_REQUEST, f'upstream "{self.name}" has not answered as a modern server; use initialize'
+        )
+
+    def _learn_era(self, instance: Instance, welcome: Frame | None) -> None:
+        if welcome and not _is_modern(welcome):
+            self._legacy_until = time.monotonic() + _REMEMBER_ERA_SECONDS
+            instance.stop("is a legacy server")
+
+    async def _initialize(self, outbound: Outbound) -> Reply:
+        frame, namespace = outbound.frame, outbound.identity.namespace.name
+        greeting = frames.parse(splice.edit(frame.raw, outbound.edits))
+        capabilities = fields(frame.params.get("capabilities"))
+        key = (namespace, repr(frame.params.get("protocolVersion")))
+        if self._isolated or any(capabilities.get(name) is not None for name in _QUESTIONS):
+            instance = Instance(self._recipe, namespace, greeting, private=True)
+        elif not (instance := self._shared.get(key)):  # type: ignore[assignment]
+            self._shared[key] = instance = Instance(self._recipe, namespace, greeting, private=False)
+        session = Session()
+        instance.sessions.add(session)
+        self._sessions[namespace][session.id] = (session, instance)
+        try:
+            if not instance.link:
+                await instance.start()
+        except BaseException:
+            self._forget(session, instance)
+            raise
+        assert instance.welcome
+        reply = Reply(message=Message(instance.welcome, {"id": frame.raw_id}))
+        if instance.welcome.error_code is None:
+            reply.session = session.id
+            instance.used_at = time.monotonic()
+            self._make_room(namespace)
+        else:
+            self._forget(session, instance)
+        return reply
+
+    def _session(self, sender: Sender) -> tuple[Session, Instance]:
+        if sender.session is None:
+            raise Refusal(
+                INVALID_REQUEST, "send initialize first, and then its Mcp-Session-Id with each request"
+            )
+        sessions = self._sessions[sender.identity.namespace.name]
+        if not (found := sessions.get(sender.session)):
+            raise Refusal(UNKNOWN_SESSION, "the session has ended; initialize again", 404)
+        sessions.move_to_end(sender.session)
+        found[1].used_at = time.monotonic()
+        return found
+
+    def _make_room(self, namespace: str) -> None:
+        sessions = self._sessions[namespace]
+        if len(sessions) > MAX_SESSIONS:
+            for session, instance in sessions.values():
+                if not session.stream and not any(ticket.owner is session for ticket in instance.tickets()):
+                    self._forget(session, instance)
+                    break
+
+    def _forget(self, session: Session, instance: Instance) -> None:
+        self._sessions[instance.namespace].pop(session.id, None)
+        instance.sessions.discard(session)
+        session.hang_up()
+        if instance.private:
+            instance.stop("was stopped because its session ended")
+        elif not instance.sessions and not instance.link and not instance.starting_for():
+            self._shared = {key: other for key, other in self._shared.items() if other is not instance}
+
+
+def _is_modern(welcome: Frame) -> bool:
+    versions = welcome.result.get("supportedVersions")
+    offered = isinstance(versions, list) and any(str(version) >= MODERN_VERSION for version in versions)
+    return offered or welcome.error_code == UNSUPPORTED_VERSION
+
+
+async def _reply(ticket: Ticket, outbound: Outbound, *, may_be_asked: bool) -> Reply:
+    """Answer as JSON if the result is the first thing to come back, and as a stream otherwise."""
+    ticket.on_late_answer = outbound.on_late_answer
+    request = outbound.frame
+    try:
+        first = await ticket.peek()
+    except BaseException:
+        ticket.close()
+        raise
+    if first and first.frame and first.frame.method is None:
+        return Reply(serving.status_for(request, first.frame), first)
+    if first and not first.frame and len(ticket.messages) == 1:
+        listening = request.method == "subscriptions/listen" or LOG_LEVEL_KEY in request.meta
+        ticket.streams = may_be_asked or listening or ticket.token is not None
+    return Reply(stream=ticket, lone=not ticket.streams)
+
+
+def _pass_on(outbound: Outbound, session: Session, instance: Instance) -> None:
+    """Deliver a client's notification or answer to the process that it concerns, if that still runs."""
+    frame = outbound.frame
+    if not instance.link:
+        return
+    if frame.method == "notifications/cancelled":
+        for ticket in instance.tickets():
+            if ticket.owner is session and ticket.request.id == frame.params.get("requestId"):
+                instance.link.cancel(ticket, frame)
+    elif instance.private or frame.method not in (None, "notifications/initialized"):
+        instance.link.write(splice.edit(frame.raw, outbound.edits))
+
+
+def _track_settings(outbound: Outbound, session: Session, instance: Instance) -> Edits | None:
+    """Keep one session's log level and subscriptions from undoing another's. None means: do not send."""
+    method, params = outbound.frame.method, outbound.frame.params
+    uri, level = params.get("uri"), params.get("level")
+    if method == "logging/setLevel" and level in LOG_LEVELS:
+        session.level = LOG_LEVELS.index(level)
+        if (needed := instance.most_verbose_level()) != level:
+            return splice.merge(outbound.edits, {"params": {"level": f'"{needed}"'.encode()}})
+    elif method == "resources/subscribe" and isinstance(uri, str):
+        session.subscriptions.add(uri)
+    elif method == "resources/unsubscribe" and isinstance(uri, str):
+        session.subscriptions.discard(uri)
+        if any(uri in other.subscriptions for other in instance.sessions):
+            return None
+    return outbound.edits

@@ -1,0 +1,73 @@
+"""Children are capped and expire when idle. One with a call in flight is never taken."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Protocol
+
+from mcp_audit_proxy.protocol.frames import UNAVAILABLE, Refusal
+from mcp_audit_proxy.tasks import Tasks
+from mcp_audit_proxy.upstreams.base import Message
+from mcp_audit_proxy.upstreams.link import Ticket
+
+QUIET_SECONDS = 10
+"""After this long a call's answer is begun, so that keep-alives can hold the client's connection open."""
+
+
+class Member(Protocol):
+    namespace: str
+    private: bool
+    used_at: float
+
+    @property
+    def busy(self) -> bool: ...
+
+    @property
+    def watched(self) -> bool: ...
+
+    def tickets(self) -> Sequence[Ticket]: ...
+
+    def stop(self, reason: str) -> None: ...
+
+
+class Pool:
+    def __init__(self, max_children: int, idle_seconds: float) -> None:
+        self._max_children = max_children
+        self._idle_seconds = idle_seconds
+        self._members: set[Member] = set()
+        self.tasks = Tasks()
+        self._chores = Tasks()
+        self._chores.every(min(2.0, idle_seconds / 2), self._tend)
+
+    def admit(self, newcomer: Member) -> None:
+        """Make room for one more child. Raises Refusal if all are busy."""
+        if len(self._members) >= self._max_children:
+            idle = [member for member in self._members if not member.busy]
+            if not idle:
+                raise Refusal(UNAVAILABLE, f"all {self._max_children} children are busy (max_children)", 503)
+            # The namespace with the most children pays, so that one tenant's churn spares the others.
+            held = Counter(member.namespace for member in self._members)
+            victim = min(idle, key=lambda m: (-held[m.namespace], m.watched, not m.private, m.used_at))
+            victim.stop("was stopped to make room for another")
+        self._members.add(newcomer)
+
+    def release(self, member: Member) -> None:
+        self._members.discard(member)
+
+    async def close(self) -> None:
+        await self._chores.cancel()
+        for member in list(self._members):
+            member.stop("was stopped with the proxy")
+        await self.tasks.finish()
+
+    async def _tend(self) -> None:
+        now = time.monotonic()
+        for member in list(self._members):
+            for ticket in member.tickets():
+                if now - ticket.sent_at > QUIET_SECONDS:
+                    ticket.sent_at = float("inf")
+                    ticket.put(Message(None))
+            if member.busy or member.watched:
+                member.used_at = now
+            elif now - member.used_at > self._idle_seconds:
+                member.stop("was idle")

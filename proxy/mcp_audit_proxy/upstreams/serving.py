@@ -1,0 +1,38 @@
+"""The duties of an HTTP server, which fall to the proxy when the upstream is not one."""
+
+from mcp_audit_proxy.protocol.frames import (
+    HEADER_MISMATCH,
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    MISSING_CAPABILITY,
+    UNSUPPORTED_VERSION,
+    VERSION_KEY,
+    Frame,
+    Refusal,
+)
+from mcp_audit_proxy.protocol.methods import CAPABILITIES_KEY, MODERN_VERSION
+from mcp_audit_proxy.upstreams.base import Outbound
+
+_MODERN_STATUS = {
+    HEADER_MISMATCH: 400,
+    MISSING_CAPABILITY: 400,
+    UNSUPPORTED_VERSION: 400,
+    METHOD_NOT_FOUND: 404,
+}
+
+
+def check_envelope(outbound: Outbound) -> None:
+    """Refuse a request that claims the modern era and lacks what that era requires."""
+    frame = outbound.frame
+    if frame.modern:
+        complete = CAPABILITIES_KEY in frame.meta
+    else:
+        complete = (
+            outbound.session is not None or outbound.headers.get("MCP-Protocol-Version", "") < MODERN_VERSION
+        )
+    if not complete:
+        raise Refusal(INVALID_PARAMS, f'"_meta" must hold "{VERSION_KEY}" and "{CAPABILITIES_KEY}"')
+
+
+def status_for(request: Frame, response: Frame) -> int:
+    return _MODERN_STATUS.get(response.error_code or 0, 200) if request.modern else 200
