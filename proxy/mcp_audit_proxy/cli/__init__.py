@@ -1,0 +1,50 @@
+"""The command line: the only part that prints or exits. Results go to stdout and logs to stderr."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from mcp_audit_proxy import __version__
+from mcp_audit_proxy.cli.common import fail
+from mcp_audit_proxy.errors import ProxyError
+
+# Each is imported only when it runs, so that no command waits for another's libraries.
+_COMMANDS = (
+    *("demo", "serve", "token", "status", "tools", "call"),
+    *("log", "show", "key", "checkpoint", "export", "verify"),
+)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        return command
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(__version__, prog_name="mcp-audit-proxy")
+def cli() -> None:
+    """A proxy for MCP servers that signs a record of every call before it runs.
+
+    Data is kept in MCP_AUDIT_HOME. Try `mcp-audit-proxy demo` first.
+    """
+
+
+def main() -> None:
+    try:
+        cli(prog_name="mcp-audit-proxy")
+    except ProxyError as error:
+        fail(error, 1)
+    except OSError as error:
+        # The buffered output may be what cannot be written; flushing it at exit would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        fail(ProxyError(str(error)), 1)

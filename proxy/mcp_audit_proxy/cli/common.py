@@ -1,0 +1,96 @@
+"""What commands share: settings, the event loop, logging, and how an error is told."""
+
+import asyncio
+import getpass
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+
+import click
+import orjson
+import structlog
+
+from mcp_audit_proxy.errors import ProxyError
+from mcp_audit_proxy.settings import Settings, load_settings
+
+T = TypeVar("T")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def configure(**flags: Any) -> Settings:
+    settings = load_settings(os.environ, flags)
+    text = settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty())
+    # Tracebacks are plain: the fancier kinds print local variables, and those hold payloads.
+    shared: list[Any] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper("iso"),
+        structlog.processors.format_exc_info,
+    ]
+    renderer = (
+        structlog.dev.ConsoleRenderer(
+            colors=sys.stderr.isatty(),
+            exception_formatter=structlog.dev.plain_traceback,
+            repr_native_str=True,
+        )
+        if text
+        else structlog.processors.JSONRenderer()
+    )
+    structlog.configure(
+        processors=[*shared, renderer],
+        wrapper_class=structlog.make_filtering_bound_logger(settings.log_level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+    # aiohttp logs each malformed request, quoting its headers and so its token.
+    for library in ("aiohttp", "mcp"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    return settings
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    if sys.platform == "win32":
+        return asyncio.run(work)
+    import uvloop
+
+    return uvloop.run(work)
+
+
+def stop_requested() -> asyncio.Event:
+    """An event that SIGTERM or Ctrl-C sets."""
+    event, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        with suppress(NotImplementedError):
+            loop.add_signal_handler(number, event.set)
+    return event
+
+
+def actor() -> dict[str, str]:
+    """Who is at the command line, for the record of an administrative act."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):
+        user = f"uid {os.getuid()}"
+    return {"actor": f"{user}@{socket.gethostname()}"}
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE))
+
+
+def printable(text: str) -> str:
+    """Callers choose much of what is shown, and none of it may act on the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def fail(error: ProxyError, status: int) -> NoReturn:
+    click.echo(f"{click.style('error:', fg='red', bold=True)} {printable(str(error))}", err=True)
+    if error.hint:
+        click.echo(f"hint: {error.hint}", err=True)
+    sys.exit(status)

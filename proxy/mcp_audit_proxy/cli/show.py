@@ -1,0 +1,74 @@
+from contextlib import suppress
+from dataclasses import asdict
+
+import click
+import msgspec
+import orjson
+
+from mcp_audit_proxy.cli.common import actor, configure, json_option, print_json, printable, run
+from mcp_audit_proxy.cli.display import print_fields
+from mcp_audit_proxy.cli.reading import reading
+from mcp_audit_proxy.evidence.calls import iso_time
+from mcp_audit_proxy.evidence.transcript import ShownRecord, Transcript, find_call, transcript
+from mcp_audit_proxy.protocol import frames, splice
+
+
+@click.command()
+@click.argument("call_id")
+@click.option("--reveal", is_flag=True, help="Do not mask credentials. This is itself recorded.")
+@json_option
+def show(call_id: str, reveal: bool, as_json: bool) -> None:
+    """Show one call's records, each proven against the signed checkpoint."""
+
+    async def work() -> Transcript:
+        async with reading(configure()) as log:
+            return await transcript(log, await find_call(log, call_id), actor() if reveal else None)
+
+    found = run(work())
+    if as_json:
+        records = [{"leaf": r.leaf, "context": _fragment(r.context), "frame": r.frame} for r in found.records]
+        print_json(asdict(found.call) | {"records": records, "checkpoint": found.checkpoint.note.decode()})
+        return
+    call = found.call
+    print_fields(
+        [
+            *(
+                ("call", call.call_id),
+                ("continues", found.records[0].leaf.get("parent")),
+                ("time", call.time),
+            ),
+            *(("namespace", call.namespace), ("principal", call.principal), ("token", call.token_id)),
+            *(("client", call.client), ("session", call.session), ("upstream", call.upstream)),
+            *(("method", call.method), ("tool", call.tool), ("outcome", call.outcome)),
+            ("duration", None if call.duration_ms is None else f"{call.duration_ms:.1f} ms"),
+            ("proof", f"all {len(found.records)} records are in the signed tree of {found.checkpoint.size}"),
+        ]
+    )
+    for record in found.records:
+        _print_record(record)
+
+
+def _fragment(text: str) -> orjson.Fragment:
+    return orjson.Fragment(splice.mend_surrogates(text.encode()))
+
+
+def _print_record(record: ShownRecord) -> None:
+    leaf, context = record.leaf, frames.load(record.context.encode())
+    notes = [
+        leaf["kind"],
+        leaf.get("from") and f"from the {leaf['from']}",
+        leaf.get("outcome"),
+        context.get("reason"),
+    ]
+    notes += [leaf.get("withheld") and "withheld from the client", iso_time(leaf["time"])]
+    click.secho(
+        printable(f"record {leaf['index']}: {', '.join(filter(None, notes))}").join(["\n", ""]), bold=True
+    )
+    text = record.frame
+    with suppress(msgspec.DecodeError, RecursionError):
+        text = msgspec.json.format(text)
+    if text:
+        click.echo("\n".join(map(printable, text.split("\n"))))
+    if "edits" in context:
+        edits = splice.member(record.context.encode(), "edits").decode()
+        click.secho(f"set by the proxy: {printable(edits)}", dim=True)

@@ -1,0 +1,47 @@
+from dataclasses import asdict
+
+import click
+
+from mcp_audit_proxy.cli.common import configure, json_option, print_json, run
+from mcp_audit_proxy.cli.display import print_fields
+from mcp_audit_proxy.cli.reading import reading
+from mcp_audit_proxy.evidence import status as evidence
+
+
+@click.command()
+@json_option
+def status(as_json: bool) -> None:
+    """Show the state of the log, and the proxies that are writing to it."""
+    settings = configure()
+
+    async def work() -> evidence.Status:
+        async with reading(settings) as log:
+            return await evidence.status(log)
+
+    found = run(work())
+    if as_json:
+        print_json({"home": str(settings.home), **asdict(found)})
+        return
+    outside = "none" if found.outside_records is None else f"covers {found.outside_records:,} records"
+    fields: list[tuple[str, object]] = [
+        ("data folder", settings.home),
+        ("key", found.key),
+        ("records", f"{found.records:,}"),
+        ("outside checkpoint", outside),
+        ("calls", _counts(found.calls)),
+        ("namespaces", found.namespaces),
+        ("tokens", _counts(found.tokens)),
+        ("free disk", None if found.free_bytes is None else f"{found.free_bytes / 1e9:,.1f} GB"),
+    ]
+    serving = [proxy for proxy in found.proxies if "url" in proxy]
+    for proxy in serving:
+        fields.append(("proxy", f"{proxy['url']} (process {proxy['pid']})"))
+        fields += [(f"  {name}", about) for name, about in proxy["upstreams"].items()]
+    print_fields(fields if serving else [*fields, ("proxy", "none is running")])
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return (
+        ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items(), key=lambda c: -c[1]))
+        or "none"
+    )

@@ -1,0 +1,104 @@
+import time
+from typing import Any
+
+import click
+
+from mcp_audit_proxy import app
+from mcp_audit_proxy.access.identity import DEFAULT_SCOPES, SCOPES
+from mcp_audit_proxy.access.tokens import Token, create_token, list_tokens, revoke_token
+from mcp_audit_proxy.cli.common import actor, configure, json_option, print_json, printable, run
+from mcp_audit_proxy.cli.display import Table
+from mcp_audit_proxy.cli.times import Moment
+from mcp_audit_proxy.evidence.calls import iso_time
+
+
+@click.group()
+def token() -> None:
+    """Create, list and revoke bearer tokens."""
+
+
+@token.command()
+@click.argument("namespace")
+@click.option("--name", help="Who will use it: the principal in the log. Default: the namespace.")
+@click.option(
+    "--scope", multiple=True, help=f"Any of {', '.join(SCOPES)}. Default: {','.join(DEFAULT_SCOPES)}."
+)
+@click.option("--expires", type=Moment(ahead=True), help="A span such as 90d, or a time. Default: never.")
+@json_option
+def create(
+    namespace: str, name: str | None, scope: tuple[str, ...], expires: int | None, as_json: bool
+) -> None:
+    """Print a new token for NAMESPACE. It cannot be shown again."""
+    if expires is not None and expires <= time.time() * 1e6:
+        raise click.BadParameter("that time has passed", param_hint="--expires")
+    scopes = ",".join(scope).lower().replace(",", " ").split() if scope else DEFAULT_SCOPES
+
+    async def work() -> tuple[Token, str]:
+        async with app.open_store(configure(), create=True) as log:
+            return await create_token(log, namespace, name or namespace, scopes, expires, actor())
+
+    made, secret = run(work())
+    if as_json:
+        print_json(_describe(made) | {"token": secret})
+    else:
+        click.echo(secret)
+        click.echo(
+            f"token {made.id}: namespace {printable(namespace)}, scopes {','.join(made.scopes)}", err=True
+        )
+
+
+@token.command("list")
+@json_option
+def list_(as_json: bool) -> None:
+    """List the tokens, without their secrets."""
+
+    async def work() -> list[Token]:
+        async with app.open_store(configure(), create=True) as log:
+            return await list_tokens(log)
+
+    tokens = [_describe(one) for one in run(work())]
+    if as_json:
+        for one in tokens:
+            print_json(one)
+    elif tokens:
+        rows = [
+            (
+                t["id"],
+                t["namespace"],
+                t["name"],
+                ",".join(t["scopes"]),
+                t["created"][:10],
+                t["expires"],
+                t["state"],
+            )
+            for t in tokens
+        ]
+        Table("ID", "NAMESPACE", "NAME", "SCOPES", "CREATED", "EXPIRES", "STATE", coloured="STATE").print(
+            rows
+        )
+    else:
+        click.echo("no tokens yet; run `mcp-audit-proxy token create NAMESPACE`", err=True)
+
+
+@token.command()
+@click.argument("token_id", metavar="ID")
+def revoke(token_id: str) -> None:
+    """Revoke a token. A running proxy refuses it, and cuts its streams, within a second."""
+
+    async def work() -> bool:
+        async with app.open_store(configure()) as log:
+            return await revoke_token(log, token_id.strip().lower(), actor())
+
+    click.echo(f"token {token_id} is revoked" if run(work()) else f"token {token_id} was already revoked")
+
+
+def _describe(one: Token) -> dict[str, Any]:
+    times = {"created": one.created_us, "expires": one.expires_us, "revoked": one.revoked_us}
+    return {
+        "id": one.id,
+        "namespace": one.namespace.name,
+        "name": one.name,
+        "scopes": one.scopes,
+        "state": one.state,
+        **{name: time_us and iso_time(time_us)[:19] + "Z" for name, time_us in times.items()},
+    }

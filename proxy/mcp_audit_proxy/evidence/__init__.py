@@ -1,0 +1,1 @@
+"""Reading the log back: queries, verification and export."""

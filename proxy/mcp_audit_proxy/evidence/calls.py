@@ -1,0 +1,123 @@
+"""Finds calls. A page costs the same however long the log is."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from mcp_audit_proxy.evidence import scan
+from mcp_audit_proxy.evidence.masking import mask_name
+from mcp_audit_proxy.ledger.log import Log
+from mcp_audit_proxy.ledger.record import open_payload
+from mcp_audit_proxy.store import index
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_SELECT = f"""
+    SELECT c.idx, c.outcome, leaf,
+        (SELECT CAST({{leaf}} ->> 'duration' AS BIGINT) FROM entries e JOIN records USING (idx)
+         WHERE e.call = c.call AND e.outcome = c.outcome ORDER BY e.idx DESC LIMIT 1),
+        {scan.SMALL_SEALED}
+    FROM calls c JOIN records USING (idx) WHERE c.idx >= ?
+"""
+
+
+@dataclass(frozen=True)
+class CallFilter:
+    namespace: str | None = None
+    principal: str | None = None
+    upstream: str | None = None
+    tool: str | None = None
+    session: str | None = None
+    outcome: str | None = None
+    since_us: int | None = None
+    until_us: int | None = None
+
+
+@dataclass(frozen=True)
+class CallSummary:
+    call_id: str
+    time: str
+    namespace: str
+    principal: str | None
+    client: str | None
+    upstream: str
+    method: str | None
+    tool: str | None
+    session: str | None
+    outcome: str
+    duration_ms: float | None
+    token_id: str | None
+    index: int
+
+
+def iso_time(time_us: int) -> str:
+    return (_EPOCH + timedelta(microseconds=time_us)).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+async def newest_calls(log: Log, wanted: CallFilter, limit: int, size: int) -> AsyncIterator[CallSummary]:
+    """The last `limit` matches among the first `size` records, or all if `limit` is 0, oldest first."""
+    where, params, start = await _conditions(log, wanted, size)
+    if limit:
+        query = f"SELECT idx FROM calls c WHERE c.idx >= ? {where} ORDER BY idx DESC LIMIT 1 OFFSET ?"
+        if rows := await log.database.fetch(query, start, *params, limit - 1):
+            start = rows[0][0]
+    async for call in _summaries(log, where, params, start):
+        yield call
+
+
+async def calls_ended(log: Log, wanted: CallFilter, start: int, size: int) -> AsyncIterator[CallSummary]:
+    """The matches that got an outcome from the records `start` to `size`."""
+    where, params, first = await _conditions(log, wanted, size)
+    where += """ AND c.idx IN (
+        SELECT opening.idx FROM entries closing JOIN entries opening ON opening.call = closing.call
+        WHERE closing.idx >= ? AND closing.idx < ? AND closing.outcome IS NOT NULL)"""
+    async for call in _summaries(log, where, [*params, start, size], first):
+        yield call
+
+
+async def call_at(log: Log, idx: int) -> CallSummary | None:
+    return await anext(_summaries(log, "AND c.idx = ?", [idx], idx), None)
+
+
+async def indexed_size(log: Log) -> int:
+    return (await index.extent(log.database))[0]
+
+
+async def _conditions(log: Log, wanted: CallFilter, size: int) -> tuple[str, list[Any], int]:
+    start, end = await scan.span_of(log.database, size, wanted.since_us, wanted.until_us)
+    choices: dict[str, list[str]] = {}
+    blinded = {"session": wanted.session, "principal": wanted.principal, "tool": wanted.tool}
+    namespaces = []
+    if wanted.namespace is not None:
+        namespaces = [found] if (found := await log.namespaces.find(wanted.namespace)) else []
+        choices["ns"] = [namespace.id for namespace in namespaces]
+    elif any(blinded.values()):
+        namespaces = await log.namespaces.all()
+    for column, text in blinded.items():
+        if text is not None:
+            choices[column] = [namespace.blind(text) for namespace in namespaces]
+    if wanted.tool is not None:
+        choices["tool"].append(wanted.tool)
+    for column, text in (("upstream", wanted.upstream), ("outcome", wanted.outcome)):
+        if text is not None:
+            choices[column] = [text]
+    where = "".join(
+        f" AND c.{column} " + ("= ?" if len(v) == 1 else "{one_of}") for column, v in choices.items()
+    )
+    return f"AND c.idx < ?{where}", [end, *(v[0] if len(v) == 1 else v for v in choices.values())], start
+
+
+async def _summaries(log: Log, where: str, params: list[Any], start: int) -> AsyncIterator[CallSummary]:
+    async for page in scan.pages(log.database, f"{_SELECT} {where}", start, *params):
+        async for rows in scan.with_payloads(log.database, page):
+            for idx, outcome, text, duration_us, sealed, _ in rows:
+                leaf = scan.read_leaf(idx, text)
+                namespace = await log.namespaces.get(leaf["ns"])
+                context = open_payload(namespace, leaf, sealed).context
+                chosen = (context.get(name) for name in ("client", "method", "tool", "session"))
+                client, method, tool, session = (value and mask_name(value) for value in chosen)
+                yield CallSummary(
+                    *(leaf["call"], iso_time(leaf["time"]), namespace.name, context.get("principal"), client),
+                    *(leaf["upstream"], method, tool, session, outcome),
+                    *(None if duration_us is None else duration_us / 1000, leaf.get("token"), idx),
+                )

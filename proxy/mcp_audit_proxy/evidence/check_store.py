@@ -1,0 +1,170 @@
+"""Checks a store: the log against its key, and every table against the log."""
+
+import asyncio
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mcp_audit_proxy.errors import StoreError, Tampered
+from mcp_audit_proxy.evidence import scan
+from mcp_audit_proxy.evidence.check_tables import CoreTables
+from mcp_audit_proxy.evidence.export import Progress
+from mcp_audit_proxy.ledger import proofs
+from mcp_audit_proxy.ledger.checkpoint import Checkpoint, VerifierKey
+from mcp_audit_proxy.ledger.cipher import Namespace
+from mcp_audit_proxy.ledger.head import chains_mac, chains_sum, record_mac
+from mcp_audit_proxy.ledger.log import Folder
+from mcp_audit_proxy.ledger.merkle import leaf_hash
+from mcp_audit_proxy.ledger.namespaces import SYSTEM, load_namespace
+from mcp_audit_proxy.ledger.record import open_salted
+from mcp_audit_proxy.ledger.verifier import Verdict, Verifier
+from mcp_audit_proxy.plugin import Checker, Migrations, Plugin, Reader
+from mcp_audit_proxy.store import index, schema
+from mcp_audit_proxy.store.database import Database
+
+_RECORDS = f"SELECT idx, leaf, mac, {scan.SMALL_SEALED} FROM records WHERE idx >= ?"
+_LOWEST_INDEX = -(1 << 63)
+
+
+async def check_store(
+    folder: Folder,
+    key: VerifierKey,
+    kept: Mapping[str, Checkpoint],
+    plugins: Sequence[Plugin],
+    progress: Progress,
+) -> Verdict:
+    """Raises Tampered, or ProxyError if the store cannot be checked. Changes nothing."""
+    database, outside = folder.database, dict(kept)
+    # Read before the snapshot is taken, so that a running proxy cannot have moved it past that.
+    if own := folder.outside.peek():
+        outside[str(folder.outside.path)] = own
+    tables = await database.tables()
+    _require_tables(tables, schema.CORE[:1])
+    # The database does this by itself, on another core.
+    index_check = asyncio.create_task(_check_index(database))
+    try:
+        async with database.snapshot() as reader:
+            walk = _Walk(
+                folder, reader, Verifier(key, outside), {plugin.name: plugin.checker() for plugin in plugins}
+            )
+            await walk.read_records(progress)
+            verdict = walk.verifier.finish(
+                await proofs.stored_checkpoint(reader, key), {}, walk.verifier.tree.size
+            )
+            parts = {"core": schema.CORE} | {plugin.name: plugin.migrations for plugin in plugins}
+            schema.require_known(walk.core.versions, parts)
+            await walk.check_head_tables()
+            await walk.core.finish(reader, walk.namespaces)
+            for name, checker in walk.checkers.items():
+                if version := walk.core.versions.get(name):
+                    _require_tables(tables, parts[name][:version])
+                    await checker.finish(reader)
+        if failure := await index_check:
+            raise failure
+        return verdict
+    finally:
+        await asyncio.wait([index_check])
+
+
+def _require_tables(tables: set[str], migrations: Migrations) -> None:
+    for name in re.findall(r"CREATE TABLE (\w+)", "".join(sql for step in migrations for sql in step)):
+        if name not in tables:
+            raise Tampered(f'the table "{name}" is gone', 0 if name == "records" else None)
+
+
+async def _check_index(database: Database) -> Tampered | StoreError | None:
+    try:
+        async with database.snapshot() as reader:
+            marks = await reader.fetch("SELECT size FROM indexed")
+            indexed, size = await index.extent(reader)
+            if len(marks) != 1 or type(indexed) is not int or not 0 <= indexed <= size:
+                return Tampered('the table "indexed" was altered')
+            if mismatch := await index.first_mismatch(reader, indexed):
+                return Tampered(f'its row in the table "{mismatch[0]}" does not match its leaf', mismatch[1])
+        if damage := await database.damage():
+            return Tampered(f"the database's own structures are damaged: {damage}")
+    except StoreError as error:
+        return error
+    return None
+
+
+class _Walk:
+    """One pass over the records."""
+
+    def __init__(
+        self, folder: Folder, reader: Reader, verifier: Verifier, checkers: Mapping[str, Checker]
+    ) -> None:
+        self._wrapping = folder.keys.wrapping
+        self._reader = reader
+        self.verifier = verifier
+        self.checkers = checkers
+        self.core = CoreTables()
+        self.namespaces: dict[str, Namespace] = {}
+        self._settled: Any = None
+        self._settled_chains: dict[str, tuple[int, bytes]] = {}
+
+    async def read_records(self, progress: Progress) -> None:
+        reader, verifier, namespaces = self._reader, self.verifier, self.namespaces
+        [(self._settled, last)] = await reader.fetch(
+            "SELECT max(settled), (SELECT max(idx) FROM records) FROM head"
+        )
+        system = await self._namespace(SYSTEM, 0)
+        async for page in scan.pages(reader, _RECORDS, _LOWEST_INDEX):
+            async for rows in scan.with_payloads(reader, page):
+                for idx, text, mac, sealed, _ in rows:
+                    leaf = self._add(system, idx, text, mac)
+                    if leaf["v"] != 1:
+                        continue
+                    # 6. Each payload is there, and matches its digest.
+                    open_salted(
+                        namespaces.get(leaf["ns"]) or await self._namespace(leaf["ns"], idx), leaf, sealed
+                    )
+                    if (kind := leaf["kind"]) != "request" and kind != "result":
+                        (self.checkers.get(kind.partition(".")[0]) or self.core).see(leaf)
+                    if idx + 1 == self._settled:
+                        self._settled_chains = dict(verifier.chains)
+            progress(page[-1][0], last)
+
+    def _add(self, system: Namespace, idx: int, text: Any, mac: object) -> dict[str, Any]:
+        """The MAC says which of two records that disagree is the forged one."""
+        try:
+            leaf = self.verifier.add(idx, text)
+        except Tampered as error:
+            if (error.index or 0) < idx == self.verifier.tree.size and mac != record_mac(
+                system, leaf_hash(text)
+            ):
+                raise Tampered("it is not the record that was written", idx) from None
+            raise
+        if mac != record_mac(system, self.verifier.hash):
+            raise Tampered("it is not the record that was written", idx)
+        return leaf
+
+    async def _namespace(self, namespace_id: str, idx: int) -> Namespace:
+        try:
+            self.namespaces[namespace_id] = await load_namespace(self._reader, self._wrapping, namespace_id)
+        except Tampered as error:
+            raise Tampered(str(error), idx) from None
+        return self.namespaces[namespace_id]
+
+    async def check_head_tables(self) -> None:
+        system, reader = self.namespaces[SYSTEM], self._reader
+        due = {(level, position): hashed for level, position, hashed in self.verifier.tree.nodes}
+        for level, position, hashed in await reader.fetch("SELECT level, position, hash FROM nodes"):
+            if due.get((level, position), True) == hashed:
+                del due[level, position]
+            elif (level, position) not in due:
+                raise Tampered('the table "nodes" has a row that belongs to no records')
+        for level, position in sorted(due):
+            raise Tampered(
+                "the stored hash of the subtree that begins here is wrong or missing", position << level
+            )
+        [(mac,)] = await reader.fetch("SELECT chains_mac FROM head")
+        chains = {ns: hashed for ns, (_, hashed) in self._settled_chains.items()}
+        if not chains or mac != chains_mac(system, self._settled, chains_sum(system, chains)):
+            raise Tampered('the table "head" was altered')
+        stored = dict(await reader.fetch("SELECT ns, last FROM chains"))
+        for ns, (idx, hashed) in self._settled_chains.items():
+            if stored.pop(ns, None) != hashed:
+                raise Tampered('the table "chains" does not name it as the last of its chain', idx)
+        if stored:
+            raise Tampered('the table "chains" has a row that belongs to no namespace')

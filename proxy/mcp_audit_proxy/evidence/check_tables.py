@@ -1,0 +1,82 @@
+"""The tables of tokens, namespaces and migrations must say what their records say."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mcp_audit_proxy.errors import Tampered
+from mcp_audit_proxy.ledger.cipher import Namespace
+from mcp_audit_proxy.ledger.namespaces import SYSTEM
+from mcp_audit_proxy.plugin import Reader
+
+
+class _Rows:
+    """The rows that one table should hold, each with the record that last changed it."""
+
+    def __init__(self, table: str) -> None:
+        self.table = table
+        self.due: dict[str, tuple[int, tuple[Any, ...]]] = {}
+
+    def compare(self, stored: list[Any]) -> None:
+        found = {row[0]: row[1:] for row in stored}
+        for key, (idx, row) in self.due.items():
+            if found.pop(key, None) != row:
+                raise Tampered(f'its row in the table "{self.table}" is missing or was altered', idx)
+        if found or len(stored) != len(self.due):
+            raise Tampered(f'the table "{self.table}" has a row that no record accounts for')
+
+
+class CoreTables:
+    def __init__(self) -> None:
+        self._tokens = _Rows("tokens")
+        self._migrations = _Rows("migrations")
+        self._namespaces = {SYSTEM: 0}
+
+    @property
+    def versions(self) -> dict[str, int]:
+        return {part: version for part, (_, (version,)) in self._migrations.due.items()}
+
+    def see(self, leaf: Mapping[str, Any]) -> None:
+        idx = leaf["index"]
+        match leaf["kind"]:
+            case "namespace":
+                self._namespaces[leaf["ns"]] = idx
+            case "migration":
+                self._migrations.due[leaf["part"]] = (idx, (leaf["version"],))
+            case "token":
+                row = (
+                    leaf["ns"],
+                    leaf["hash"],
+                    ",".join(leaf["scopes"]),
+                    leaf["created"],
+                    leaf["expires"],
+                    None,
+                )
+                self._tokens.due[leaf["token"]] = (idx, row)
+            case "revocation" if leaf["token"] in self._tokens.due:
+                self._tokens.due[leaf["token"]] = (
+                    idx,
+                    (*self._tokens.due[leaf["token"]][1][:-1], leaf["revoked"]),
+                )
+
+    async def finish(self, reader: Reader, namespaces: Mapping[str, Namespace]) -> None:
+        system = namespaces[SYSTEM]
+        self._migrations.compare(await reader.fetch("SELECT part, version FROM migrations"))
+        lookups = _Rows("namespaces")
+        lookups.due = {
+            ns: (idx, (system.blind(namespaces[ns].name),)) for ns, idx in self._namespaces.items()
+        }
+        lookups.compare(await reader.fetch("SELECT id, lookup FROM namespaces"))
+        self._tokens.compare(
+            await reader.fetch("SELECT id, ns, hash, scopes, created, expires, revoked FROM tokens")
+        )
+        for token_id, ns, sealed in await reader.fetch("SELECT id, ns, sealed FROM tokens"):
+            _require_sealed(namespaces[ns], sealed, token_id, "tokens", self._tokens.due[token_id][0])
+        for writer, sealed in await reader.fetch("SELECT id, sealed FROM writers"):
+            _require_sealed(system, sealed, str(writer), "writers", None)
+
+
+def _require_sealed(namespace: Namespace, sealed: object, key: str, table: str, idx: int | None) -> None:
+    try:
+        namespace.unseal(sealed, key.encode())
+    except Tampered:
+        raise Tampered(f'a row in the table "{table}" was altered', idx) from None

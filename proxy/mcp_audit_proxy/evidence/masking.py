@@ -1,0 +1,40 @@
+"""Hides what looks like a credential from a screen. The record keeps it, and `--reveal` shows it."""
+
+import functools
+import re
+
+MASK = "[masked]"
+
+_NAME = (
+    r"(?:pass(?:word|wd|phrase)|secret|(?<!progress)(?<!page)(?<!page_)token|credentials?|cookie|authorization"
+    r"|(?:api|access|private|secret|signing)[-_ ]?key)"
+)
+_PATTERNS = [
+    re.compile(pattern)
+    for pattern in (
+        # A member of a JSON object, of one inside a string, and an assignment in a command or URL.
+        rf'(?i)({_NAME}"\s*:\s*")(?:[^"\\]++|\\.)++',
+        rf'(?i)({_NAME}\\"\s*:\s*\\")(?:[^"\\]++|\\[^"])++',
+        rf"""(?i)({_NAME}(?:=|: )(?:\\"|')?)(?!\[masked)(?:(?:Bearer|Basic) )?[^\s"'\\&,;]++""",
+        r"(\b(?:Bearer|Basic) )[\w.~+/=-]{12,}",
+        r'(://[^\s/:@"\\]{0,256}+:)[^\s/@"\\]{1,256}+(?=@)',
+        r'(-----BEGIN [A-Z ]{0,32}PRIVATE KEY-----)(?:[^"\\-]++|\\[^"])++',
+        r"()\b(?:mcpa_|sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|hf_|npm_|AIza)[\w-]{16,}",
+        r"()\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",
+        r"()(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+",
+    )
+]
+_NUMBER = re.compile(r'(?i)((?:pass(?:word|wd|code)|secret)"\s*:\s*)\d++(?=\s*[,}])')
+
+
+@functools.lru_cache(maxsize=4096)
+def mask_name(text: str) -> str:
+    """For short texts that come up again and again."""
+    return mask(text)
+
+
+def mask(text: str) -> str:
+    """JSON text stays JSON text."""
+    for pattern in _PATTERNS:
+        text = pattern.sub(rf"\1{MASK}", text)
+    return _NUMBER.sub(rf'\1"{MASK}"', text)

@@ -1,0 +1,68 @@
+"""Reads records in order and in flat memory, however large their payloads."""
+
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import orjson
+
+from mcp_audit_proxy.errors import Tampered
+from mcp_audit_proxy.plugin import Reader
+
+_PAGE = 1000
+_INLINE_BYTES = 16 << 10
+_PAGE_BYTES = 16 << 20
+
+SMALL_SEALED = f"CASE WHEN length(sealed) <= {_INLINE_BYTES} THEN sealed END, length(sealed)"
+"""Select this last, and `with_payloads` fetches the large ones a few at a time."""
+
+
+async def pages(reader: Reader, query: str, start: int, *params: Any) -> AsyncIterator[list[Any]]:
+    """Page through a query. Its first column is an index, and its first parameter the lowest one wanted."""
+    while rows := await reader.fetch(f"{query} ORDER BY 1 LIMIT {_PAGE}", start, *params):
+        yield rows
+        start = rows[-1][0] + 1
+
+
+async def with_payloads(reader: Reader, rows: Sequence[Any]) -> AsyncIterator[list[Any]]:
+    """Yield the rows in parts, each with its sealed payload in the place that `SMALL_SEALED` left."""
+    part, size = [], 0
+    for row in rows:
+        if row[-2] is None and row[-1] is not None:
+            [(sealed,)] = await reader.fetch("SELECT sealed FROM records WHERE idx = ?", row[0])
+            row = (*row[:-2], sealed, row[-1])
+            size += row[-1]
+        part.append(row)
+        if size > _PAGE_BYTES:
+            yield part
+            part, size = [], 0
+    yield part
+
+
+def read_leaf(index: int, text: object) -> dict[str, Any]:
+    try:
+        leaf: dict[str, Any] = orjson.loads(text)  # type: ignore[arg-type]
+        if leaf["index"] == index and isinstance(leaf["time"], int) and isinstance(leaf["ns"], str):
+            return leaf
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise Tampered("it is not a valid leaf", index, "run `mcp-audit-proxy verify`")
+
+
+async def span_of(reader: Reader, size: int, since_us: int | None, until_us: int | None) -> tuple[int, int]:
+    """The indexes from `since_us` up to, and not including, `until_us`. Time never decreases, so halving finds them."""
+
+    async def first_at(time_us: int) -> int:
+        low, high = 0, size
+        while low < high:
+            middle = (low + high) // 2
+            rows = await reader.fetch("SELECT leaf FROM records WHERE idx = ?", middle)
+            if read_leaf(middle, rows[0][0] if rows else None)["time"] < time_us:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+    return (
+        0 if since_us is None else await first_at(since_us),
+        size if until_us is None else await first_at(until_us),
+    )

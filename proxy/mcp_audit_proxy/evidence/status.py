@@ -1,0 +1,43 @@
+"""The state of a store at a glance. Only the head is checked; `verify` checks the rest."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from mcp_audit_proxy.access.tokens import list_tokens
+from mcp_audit_proxy.gateway.orphans import living_writers
+from mcp_audit_proxy.ledger import proofs
+from mcp_audit_proxy.ledger.log import Log
+
+
+@dataclass(frozen=True)
+class Status:
+    origin: str
+    key: str
+    records: int
+    outside_records: int | None
+    """How many records the checkpoint outside the database covers."""
+    calls: dict[str, int]
+    namespaces: int
+    tokens: dict[str, int]
+    free_bytes: int | None
+    proxies: list[dict[str, Any]]
+
+
+async def status(log: Log) -> Status:
+    """Raises Tampered if the stored head is forged or rolled back."""
+    key, outside = log.keys.signing.verifier, log.outside.peek()
+    checkpoint = await proofs.sound_checkpoint(log.database, key, log.outside)
+    calls = dict(await log.database.fetch("SELECT outcome, count(*) FROM calls GROUP BY outcome"))
+    [(namespaces,)] = await log.database.fetch("SELECT count(*) FROM namespaces WHERE id <> ''")
+    return Status(
+        origin=key.origin,
+        key=str(key),
+        records=checkpoint.size,
+        outside_records=outside.size if outside else None,
+        calls=calls,
+        namespaces=namespaces,
+        tokens=dict(Counter(token.state for token in await list_tokens(log))),
+        free_bytes=log.database.free_bytes(),
+        proxies=[{"writer": writer, **said} for writer, said in (await living_writers(log)).items()],
+    )
