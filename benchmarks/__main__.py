@@ -1,0 +1,16 @@
+"""`python -m benchmarks [PART...]` runs every part, or those named."""
+
+import argparse
+
+import uvloop
+
+from benchmarks import memory, relay, soak
+
+PARTS = {"stdio": relay.stdio, "http": relay.http, "memory": memory.memory, "soak": soak.soak}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+parser.add_argument("--seconds", type=float, default=3, help="the length of one round")
+options = parser.parse_args()
+for part in options.parts or PARTS:
+    uvloop.run(PARTS[part](options.seconds))

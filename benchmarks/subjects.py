@@ -1,0 +1,100 @@
+"""Starts what is measured, on loopback and with default settings."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+OURS = [sys.executable, "-m", "mcp_audit_proxy"]
+ECHO = [sys.executable, str(ROOT / "benchmarks" / "echo.py")]
+
+
+@dataclass
+class Subject:
+    port: int
+    process: psutil.Process
+    ready_seconds: float
+    token: str = ""
+    environment: dict[str, str] | None = None
+
+    def resident_mb(self) -> float:
+        return self.process.memory_info().rss / 1e6
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def started(command: list[str], port: int, environment: dict[str, str] | None = None) -> Iterator[Subject]:
+    begun, quiet = time.perf_counter(), subprocess.DEVNULL
+    process = subprocess.Popen(command, env=environment, cwd=ROOT, stdin=quiet, stdout=quiet, stderr=quiet)
+    try:
+        while True:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            if process.poll() is not None or time.perf_counter() - begun > 60:
+                raise RuntimeError(f"did not start: {' '.join(command)}")
+            time.sleep(0.005)
+        yield Subject(port, psutil.Process(process.pid), time.perf_counter() - begun)
+    finally:
+        process.terminate()
+        process.wait()
+
+
+@contextmanager
+def data_folder() -> Iterator[dict[str, str]]:
+    """An environment whose store is on the checkout's disk: /tmp may be memory, where a sync is free."""
+    (ROOT / "build").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=ROOT / "build") as home:
+        yield {name: value for name, value in os.environ.items() if "MCP_AUDIT" not in name} | {
+            "MCP_AUDIT_HOME": home
+        }
+
+
+def cli(environment: dict[str, str], *arguments: str) -> str:
+    return subprocess.run(
+        [*OURS, *arguments], env=environment, capture_output=True, text=True, check=True
+    ).stdout
+
+
+@contextmanager
+def ours(target: list[str], *options: str) -> Iterator[Subject]:
+    with data_folder() as environment:
+        token, port = cli(environment, "token", "create", "benchmark").strip(), free_port()
+        with started(
+            [*OURS, "serve", "--port", str(port), *options, "--", *target], port, environment
+        ) as subject:
+            subject.token, subject.environment = token, environment
+            yield subject
+
+
+def npm_proxy(target: list[str]):
+    if not (program := shutil.which("mcp-proxy")):
+        raise SystemExit("npm's mcp-proxy is not on PATH; `make benchmark` installs it")
+    port = free_port()
+    return started([program, "--host", "127.0.0.1", "--port", str(port), "--", *target], port)
+
+
+def bare(target: list[str]):
+    port = free_port()
+    return started([sys.executable, "-m", "benchmarks.bare", str(port), *target], port)
+
+
+@contextmanager
+def http_echo() -> Iterator[list[str]]:
+    port = free_port()
+    with started([sys.executable, "-m", "benchmarks.echo", str(port)], port):
+        yield [f"http://127.0.0.1:{port}/mcp"]
