@@ -32,15 +32,14 @@ class Authenticator:
 
     async def identify(self, secret: str) -> Identity | None:
         """Raises ProxyError if the store cannot say."""
-        hashed = token_hash(secret)
-        identity = self._known.get(hashed)
+        identity = self._known.get(secret)
         if identity is None or time.monotonic() - self._polled_at > _TRUST_SECONDS:
             revocations = self._revocations
-            token = await find_token(self._log, hashed)
+            token = await find_token(self._log, token_hash(secret))
             if token is None or token.revoked_us is not None:
                 return None
             found = Identity(token.namespace, token.name, token.id, frozenset(token.scopes), token.expires_us)
-            identity = self._known.setdefault(hashed, found)
+            identity = self._known.setdefault(secret, found)
             if revocations != self._revocations:
                 # A poll ran between our reading the token and our remembering it; make it look again.
                 self._revocations = -1
@@ -58,11 +57,13 @@ class Authenticator:
         started = time.monotonic()
         [(count,)] = await self._log.database.fetch("SELECT count(*) FROM tokens WHERE revoked IS NOT NULL")
         if count != self._revocations:
-            rows = await self._log.database.fetch("SELECT hash FROM tokens WHERE revoked IS NOT NULL")
+            rows = await self._log.database.fetch("SELECT id FROM tokens WHERE revoked IS NOT NULL")
             self._revocations = len(rows)
-            for (hashed,) in rows:
-                if identity := self._known.pop(hashed, None):
+            revoked = {token_id for (token_id,) in rows}
+            for secret, identity in list(self._known.items()):
+                if identity.token_id in revoked:
                     identity.revoked = True
+                    del self._known[secret]
         self._polled_at = started
 
     async def _tally_if_due(self) -> None:

@@ -3,14 +3,13 @@
 import time
 
 from mcp_audit_proxy.ledger.cipher import Namespace
-from mcp_audit_proxy.ledger.record import members
 
 SCOPES = ("call", "memory", "audit", "erase", "admin")
 DEFAULT_SCOPES = ("call", "memory")
 
 
 class Identity:
-    __slots__ = ("expires_us", "fields", "namespace", "principal", "revoked", "scopes", "token_id")
+    __slots__ = ("expires_us", "namespace", "principal", "revoked", "scopes", "token_id")
 
     def __init__(
         self,
@@ -26,8 +25,6 @@ class Identity:
         self.scopes = scopes
         self.expires_us = expires_us
         self.revoked = False
-        self.fields = members({"token": token_id, "principal": namespace.blind(principal)})
-        """What every leaf of this caller says about it."""
 
     @property
     def valid(self) -> bool:

@@ -75,11 +75,9 @@ def _require_tables(tables: set[str], migrations: Migrations) -> None:
 async def _check_index(database: Database) -> Tampered | StoreError | None:
     try:
         async with database.snapshot() as reader:
-            marks = await reader.fetch("SELECT size FROM indexed")
-            indexed, size = await index.extent(reader)
-            if len(marks) != 1 or type(indexed) is not int or not 0 <= indexed <= size:
-                return Tampered('the table "indexed" was altered')
-            if mismatch := await index.first_mismatch(reader, indexed):
+            # An index that does not fit this log is made again before any query reads it.
+            indexed, _ = await index.extent(reader)
+            if indexed and (mismatch := await index.first_mismatch(reader, indexed)):
                 return Tampered(f'its row in the table "{mismatch[0]}" does not match its leaf', mismatch[1])
         if damage := await database.damage():
             return Tampered(f"the database's own structures are damaged: {damage}")

@@ -14,7 +14,7 @@ from mcp_audit_proxy.access.authenticator import Authenticator
 from mcp_audit_proxy.access.identity import Identity
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.fronts.guard import Guard
-from mcp_audit_proxy.fronts.http_sink import HttpSink
+from mcp_audit_proxy.fronts.http_sink import HttpSink, WholeResponse
 from mcp_audit_proxy.gateway.client import Answer, Caller, Headers, refusal_answer
 from mcp_audit_proxy.gateway.endpoint import Endpoint
 from mcp_audit_proxy.gateway.gateway import Gateway
@@ -142,7 +142,7 @@ class HttpFront:
             return _respond(self._challenge(presented=bool(secret)), extra)
         if not endpoint:
             return _respond(_not_found(), extra)
-        self._sinks[request.protocol] = sink = HttpSink(request, identity, extra)
+        self._sinks[request.protocol] = sink = HttpSink(request, identity, extra, request.transport is None)
         try:
             answer = await self._serve(request, endpoint, _caller(request, identity, secret), sink)
         finally:
@@ -167,14 +167,16 @@ class HttpFront:
     ) -> Answer | None:
         gateway = self._gateway
         if request.method == "POST":
-            body = b""
+            body, content = b"", request.content
             try:
-                body = await self._read(request)
+                # A small body has usually arrived with its headers.
+                whole = content.is_eof() and content.total_bytes <= self._limit and not content.exception()
+                body = content.read_nowait() if whole else await self._read(request)
                 _check_headers(request)
             except Refusal as refusal:
                 if body:
                     refusal.raw_id = frames.outer_id(body) or b"null"
-                size = len(body) or request.content_length or request.content.total_bytes
+                size = len(body) or request.content_length or content.total_bytes
                 return await gateway.refuse(endpoint, caller, refusal, body, size=size)
             return await gateway.post(endpoint, caller, body, sink)
         if request.method == "GET":
@@ -245,5 +247,5 @@ def _not_found() -> Answer:
     return refusal_answer(Refusal(INVALID_REQUEST, "nothing is served here; try /mcp", 404), b"null")
 
 
-def _respond(answer: Answer, extra: Headers = ()) -> web.Response:
-    return web.Response(status=answer.status, body=answer.body or None, headers=[*answer.headers, *extra])
+def _respond(answer: Answer, extra: Headers = ()) -> web.StreamResponse:
+    return WholeResponse(answer, extra)

@@ -1,30 +1,52 @@
-"""A streamed HTTP answer. Each event leaves as it arrives, and a quiet stream is kept alive."""
+"""HTTP answers. Each event of a stream leaves as it arrives, and a quiet stream is kept alive."""
 
 import time
 from collections.abc import Callable
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
+from msgspec import Struct
 
 from mcp_audit_proxy.access.identity import Identity
-from mcp_audit_proxy.gateway.client import Headers
+from mcp_audit_proxy.gateway.client import Answer, Headers
 from mcp_audit_proxy.protocol import sse
 from mcp_audit_proxy.protocol.sse import Event
 
 KEEP_ALIVE_SECONDS = 10
 
 
-class HttpSink:
-    __slots__ = ("_extra", "_lone", "_request", "_written_at", "gone", "identity", "on_gone", "response")
+class WholeResponse(web.StreamResponse):
+    """An answer that is known in full, sent with one write.
 
-    def __init__(self, request: web.BaseRequest, identity: Identity, extra: Headers) -> None:
-        self._request = request
-        self.identity = identity
-        self._extra = extra
-        self.gone = request.transport is None
-        self.on_gone: Callable[[], None] | None = None
-        self.response: web.StreamResponse | None = None
-        self._lone = False
-        self._written_at = 0.0
+    `web.Response` weighs cookies, compression and chunking for each, which is a tenth of a call's time.
+    """
+
+    def __init__(self, answer: Answer, extra: Headers) -> None:
+        super().__init__(status=answer.status, headers=[*answer.headers, *extra])
+        self._content = answer.body
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        headers = self.headers
+        if self.status != 204:
+            headers["Content-Length"] = str(len(self._content))
+        self._keep_alive = request.keep_alive and request.version == HttpVersion11
+        if not self._keep_alive:
+            headers["Connection"] = "close"
+        await request.writer.write_headers(f"HTTP/1.1 {self.status} {self.reason}", headers)
+        await request.writer.write_eof(b"" if request.method == "HEAD" else self._content)
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        """`prepare` has sent it all."""
+
+
+class HttpSink(Struct, eq=False):
+    _request: web.BaseRequest
+    identity: Identity
+    _extra: Headers
+    gone: bool
+    on_gone: Callable[[], None] | None = None
+    response: web.StreamResponse | None = None
+    _lone: bool = False
+    _written_at: float = 0.0
 
     async def open(self, status: int, headers: Headers, *, lone: bool) -> None:
         self._lone = lone

@@ -1,9 +1,10 @@
 """Decides, from the body alone, whether a frame goes on, to which upstream, and with which edits."""
 
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import orjson
+from msgspec import Struct
 from multidict import CIMultiDict
 
 from mcp_audit_proxy.gateway import handles
@@ -11,6 +12,7 @@ from mcp_audit_proxy.gateway.client import Caller
 from mcp_audit_proxy.gateway.conversations import Conversation
 from mcp_audit_proxy.gateway.definitions import Definitions
 from mcp_audit_proxy.gateway.endpoint import Endpoint
+from mcp_audit_proxy.ledger.cipher import Namespace
 from mcp_audit_proxy.protocol import methods, splice
 from mcp_audit_proxy.protocol.frames import FORBIDDEN, INVALID_REQUEST, NAMESPACE_KEY, Frame, Refusal
 from mcp_audit_proxy.protocol.headers import Mirrors, check_mirrored, encode_value
@@ -19,8 +21,7 @@ from mcp_audit_proxy.upstreams.base import Upstream
 from mcp_audit_proxy.upstreams.builtin import BuiltinUpstream
 
 
-@dataclass(slots=True)
-class Route:
+class Route(Struct):
     """Where a frame is headed. Known before it is admitted, so that a refusal can say so too."""
 
     upstream: Upstream
@@ -29,8 +30,7 @@ class Route:
     mirrors: Mirrors | None = None
 
 
-@dataclass(slots=True)
-class Admitted:
+class Admitted(Struct):
     edits: Edits
     headers: Mapping[str, str]
     parent: str | None = None
@@ -41,12 +41,20 @@ def conversation_of(endpoint: Endpoint, caller: Caller) -> Conversation:
     """Check the caller's session id, and take from it the client's name and the default label."""
     identity = caller.identity
     host = endpoint.host_for(identity).name
-    if caller.session_id is None:
-        return Conversation(identity.namespace.id, host, None)
-    session, client = handles.unbind_session(identity.namespace, host, caller.session_id)
+    conversation, client = _open_session_id(identity.namespace, host, caller.session_id)
     caller.client = client or caller.client
     caller.label = caller.label or caller.session_id
-    return Conversation(identity.namespace.id, host, session)
+    return conversation
+
+
+@functools.lru_cache(maxsize=4096)
+def _open_session_id(
+    namespace: Namespace, host: str, session_id: str | None
+) -> tuple[Conversation, str | None]:
+    session, client = (
+        (None, None) if session_id is None else handles.unbind_session(namespace, host, session_id)
+    )
+    return Conversation(namespace.id, host, session), client
 
 
 async def route(endpoint: Endpoint, definitions: Definitions, caller: Caller, frame: Frame) -> Route:
@@ -75,7 +83,7 @@ def admit(caller: Caller, frame: Frame, to: Route, *, recorded: bool) -> Admitte
     admitted = Admitted({}, caller.headers)
     params: Edits = {}
     if recorded or NAMESPACE_KEY in frame.meta:
-        params["_meta"] = {NAMESPACE_KEY: orjson.dumps(namespace.name)}
+        params["_meta"] = {NAMESPACE_KEY: namespace.quoted_name}
     if frame.params.get("requestState") is not None:
         raw_state = splice.member(frame.raw, "params", "requestState")
         params["requestState"], admitted.parent = handles.unbind_state(namespace, to.upstream.name, raw_state)

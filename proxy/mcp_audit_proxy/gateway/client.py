@@ -1,8 +1,9 @@
 """The gateway's view of a client, whichever front it came in by."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from mcp_audit_proxy.access.identity import Identity
 from mcp_audit_proxy.protocol import frames
@@ -15,8 +16,7 @@ JSON = ("Content-Type", "application/json")
 CALL_ID_HEADER = "X-Audit-Call-Id"
 
 
-@dataclass(slots=True)
-class Caller:
+class Caller(Struct):
     identity: Identity
     headers: Mapping[str, str]
     session_id: str | None = None
@@ -25,8 +25,7 @@ class Caller:
     client: str | None = None
 
 
-@dataclass(slots=True)
-class Answer:
+class Answer(Struct):
     """A whole answer, as opposed to one that was streamed into a sink."""
 
     status: int

@@ -4,8 +4,9 @@ Every key begins with the namespace, so one tenant's id never finds another's ca
 """
 
 from collections import OrderedDict
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
 
 from mcp_audit_proxy.gateway.client import Caller
 from mcp_audit_proxy.gateway.endpoint import Endpoint
@@ -16,14 +17,13 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Conversation(NamedTuple):
+class Conversation(Struct, frozen=True, cache_hash=True):
     namespace_id: str
     host: str
     session: str | None
 
 
-@dataclass(slots=True, eq=False)
-class Request:
+class Request(Struct, eq=False):
     """What is needed to release the answer to a request, without the request's bulk."""
 
     caller: Caller
@@ -40,8 +40,7 @@ class Request:
     answered: bool = False
 
 
-@dataclass(slots=True)
-class Question:
+class Question(Struct):
     """A request that an upstream has put to a client."""
 
     call: Call | None

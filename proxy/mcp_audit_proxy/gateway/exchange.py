@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from msgspec import Struct, structs
+
 from mcp_audit_proxy.gateway import handles
 from mcp_audit_proxy.gateway.client import CALL_ID_HEADER, JSON, Answer, Caller, Sink, refusal_answer
 from mcp_audit_proxy.gateway.conversations import Conversation, Conversations, Request
@@ -45,45 +47,30 @@ class Shared:
     """The exchanges of each conversation, oldest first."""
 
 
-class Exchange:
-    __slots__ = (
-        *("_caller", "_conversation", "_shared", "_sink", "_stopped", "_streaming", "_timer", "_waiting"),
-        *("_entered", "_must_deliver", "_resumable", "call", "request", "upstream"),
-    )
-
-    def __init__(
-        self,
-        shared: Shared,
-        caller: Caller,
-        upstream: Upstream,
-        conversation: Conversation,
-        request: Request | None,
-        sink: Sink,
-    ) -> None:
-        self._shared = shared
-        self._caller = caller
-        self.upstream = upstream
-        self._conversation = conversation
-        self.request = request
-        self.call = request.call if request else None
-        self._sink = sink
-        self._stopped: Refusal | None = None
-        self._waiting: asyncio.Task[Any] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._streaming = False
-        self._resumable = False
-        self._must_deliver = False
+class Exchange(Struct, eq=False):
+    _shared: Shared
+    _caller: Caller
+    upstream: Upstream
+    _conversation: Conversation
+    _sink: Sink
+    request: Request | None = None
+    call: Call | None = None
+    _stopped: Refusal | None = None
+    _waiting: asyncio.Task[Any] | None = None
+    _timer: asyncio.TimerHandle | None = None
+    _streaming: bool = False
+    _resumable: bool = False
+    _must_deliver: bool = False
 
     def __enter__(self) -> "Exchange":
-        self._entered = self._conversation
-        self._shared.in_flight.setdefault(self._entered, {})[self] = None
+        self._shared.in_flight.setdefault(self._conversation, {})[self] = None
         return self
 
     def __exit__(self, *_: object) -> None:
-        exchanges = self._shared.in_flight[self._entered]
+        exchanges = self._shared.in_flight[self._conversation]
         del exchanges[self]
         if not exchanges:
-            del self._shared.in_flight[self._entered]
+            del self._shared.in_flight[self._conversation]
 
     async def run(self, ask: Callable[[Any], Awaitable[Reply]], question: Any) -> Answer | None:
         """Ask the upstream and relay its reply. Return None if that was streamed."""
@@ -167,7 +154,10 @@ class Exchange:
                 session_id = handles.bind_session(
                     caller.identity.namespace, self._conversation.host, reply.session, caller.client
                 )
-                self._conversation = self._conversation._replace(session=reply.session)
+                # What follows on this stream belongs to the session that it has just opened.
+                self.__exit__()
+                self._conversation = structs.replace(self._conversation, session=reply.session)
+                self.__enter__()
             headers.append(("Mcp-Session-Id", session_id))
         return headers
 

@@ -70,10 +70,18 @@ class Gateway:
         )
         first_page = frame.params.get("cursor") is None
         request = Request(
-            *(caller, endpoint, to.upstream, conversation, frame.method or "", frame.id, frame.raw_id),
-            *(frame.modern, first_page, call),
+            caller,
+            endpoint,
+            to.upstream,
+            conversation,
+            frame.method or "",
+            frame.id,
+            frame.raw_id,
+            frame.modern,
+            first_page,
+            call,
         )
-        with Exchange(self._shared, caller, to.upstream, conversation, request, sink) as exchange:
+        with Exchange(self._shared, caller, to.upstream, conversation, sink, request, call) as exchange:
             if call:
                 try:
                     await self.journal.request(call, frame, admitted.edits, admitted.parent)
@@ -154,7 +162,7 @@ class Gateway:
             recorded = is_recorded_notification(frame.method)
         if recorded:
             await self.journal.message(caller, upstream.name, call, "client", frame.raw, frame)
-        with Exchange(self._shared, caller, upstream, conversation, None, sink) as exchange:
+        with Exchange(self._shared, caller, upstream, conversation, sink) as exchange:
             return await exchange.run(upstream.send, outbound)
 
     def _request_of(self, conversation: Conversation, request_id: Any) -> Request | None:
@@ -191,7 +199,7 @@ class Gateway:
             del headers["Last-Event-ID"]
             if self._conversations.event_ids.get(conversation, resume_at.encode(errors="replace")):
                 headers["Last-Event-ID"] = resume_at
-        with Exchange(self._shared, caller, upstream, conversation, None, sink) as exchange:
+        with Exchange(self._shared, caller, upstream, conversation, sink) as exchange:
             return await exchange.run(ask, Sender(caller.identity, conversation.session, headers))
 
 

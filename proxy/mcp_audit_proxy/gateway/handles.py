@@ -4,7 +4,6 @@ Behind one credential every tenant looks alike to an upstream, so this is what k
 Nothing is stored, and any replica can check them.
 """
 
-import functools
 import hmac
 import json
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -36,7 +35,6 @@ def bind_session(namespace: Namespace, upstream: str, session: str, client: str 
     return _bind(namespace, "session", upstream, name, session)
 
 
-@functools.lru_cache(maxsize=4096)
 def unbind_session(namespace: Namespace, upstream: str, session_id: str) -> tuple[str, str | None]:
     """Return the upstream's own id and the client's name. Raises Refusal."""
     if not (found := _unbind(namespace, "session", upstream, session_id)):

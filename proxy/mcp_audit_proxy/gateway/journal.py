@@ -4,12 +4,16 @@ No text that a caller chose goes into a leaf, because leaves can never be erased
 """
 
 import asyncio
+import functools
 import os
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any
 
+from msgspec import Struct
+
+from mcp_audit_proxy.access.identity import Identity
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.gateway.client import Caller
 from mcp_audit_proxy.ledger.cipher import Namespace
@@ -24,18 +28,15 @@ _LARGE_BYTES = 256 << 10
 _MAX_NAME_LENGTH = 1024
 
 
-class Call:
+class Call(Struct, eq=False):
     """What every record of one call repeats."""
 
-    __slots__ = ("context", "fields", "id", "namespace", "outcome", "started_ns")
-
-    def __init__(self, call_id: str, namespace: Namespace, fields: bytes, context: bytes) -> None:
-        self.id = call_id
-        self.namespace = namespace
-        self.fields = fields
-        self.context = context
-        self.started_ns = time.monotonic_ns()
-        self.outcome = "pending"
+    id: str
+    namespace: Namespace
+    fields: bytes
+    context: bytes
+    started_ns: int
+    outcome: str = "pending"
 
 
 class Journal:
@@ -54,9 +55,15 @@ class Journal:
         listed: bool = False,
     ) -> Call:
         # Ids begin with the time so that their index grows at one end. They are names, not secrets.
-        call_id = f"{time.time_ns() // 1_000_000:012x}{random.getrandbits(48):012x}"
-        fields, context = self._describe(caller, upstream, frame, call_id, tool, listed)
-        return Call(call_id, caller.identity.namespace, fields, context)
+        call_id = (time.time_ns() // 1_000_000 << 48 | random.getrandbits(48)).to_bytes(12).hex()
+        fields, context = self._describe(caller, upstream, frame, tool, listed)
+        return Call(
+            call_id,
+            caller.identity.namespace,
+            b',"call":"%b"%b' % (call_id.encode(), fields),
+            context,
+            time.monotonic_ns(),
+        )
 
     async def request(self, call: Call, frame: Frame, edits: Edits, parent: str | None) -> None:
         """Raises Refusal, and then the call must not be forwarded."""
@@ -114,8 +121,10 @@ class Journal:
         self, caller: Caller, upstream: str, call: Call | None, sender: str, raw: bytes, frame: Frame | None
     ) -> None:
         """Record what is neither a call's request nor its result. Raises Refusal, and then it must not go on."""
-        fields, context = self._describe(caller, upstream, frame, call.id if call else None, None, False)
-        fields += members({"from": sender, "size": len(raw)})
+        fields, context = self._describe(caller, upstream, frame, None, False)
+        fields = (
+            members({"call": call.id} if call else {}) + fields + members({"from": sender, "size": len(raw)})
+        )
         try:
             if call is None and sender == "client":
                 self._ledger.check_room()
@@ -126,39 +135,57 @@ class Journal:
             ) from None
 
     def _describe(
-        self,
-        caller: Caller,
-        upstream: str,
-        frame: Frame | None,
-        call_id: str | None,
-        tool: str | None,
-        listed: bool,
+        self, caller: Caller, upstream: str, frame: Frame | None, tool: str | None, listed: bool
     ) -> tuple[bytes, bytes]:
-        identity = caller.identity
-        blind = identity.namespace.blind
-        leaf = {"call": call_id} if call_id else {}
-        leaf["writer"] = self.writer_id
-        leaf["upstream"] = upstream
-        context: dict[str, Any] = {"principal": identity.principal, "client": caller.client}
-        if frame is not None:
-            if (method := frame.method) is not None:
-                leaf["method"] = method if method in methods.STANDARD else blind(method)
-                context["method"] = method[:_MAX_NAME_LENGTH]
-            if type(trace := frame.meta.get("traceparent") or caller.headers.get("traceparent")) is str:
-                context["trace"] = trace[3:35]
-        if tool is not None:
-            leaf["tool"] = tool if listed else blind(tool)
-            context["tool"] = tool[:_MAX_NAME_LENGTH]
-        if caller.label is not None:
-            leaf["session"] = blind(caller.label)
-            context["session"] = caller.label
-        return members(leaf) + identity.fields, members(context)
+        method = frame.method if frame else None
+        short = len(method or "") + len(tool or "") <= _MAX_NAME_LENGTH
+        fields, context = (_describe_again if short else _describe)(
+            self.writer_id, caller.identity, caller.client, caller.label, upstream, method, tool, listed
+        )
+        if frame and type(trace := frame.meta.get("traceparent") or caller.headers.get("traceparent")) is str:
+            context += members({"trace": trace[3:35].encode(errors="replace").decode()})
+        return fields, context
 
-    async def _write(
+    def _write(
         self, namespace: Namespace, kind: str, fields: bytes, context: bytes, raw: bytes
-    ) -> None:
+    ) -> Awaitable[None]:
         if len(raw) < _LARGE_BYTES:
-            record = Record(namespace, kind, fields, context, raw)
-        else:
-            record = await asyncio.to_thread(Record, namespace, kind, fields, context, raw)
-        await self._ledger.append(record)
+            return self._ledger.append(Record(namespace, kind, fields, context, raw))
+        return self._write_large(namespace, kind, fields, context, raw)
+
+    async def _write_large(self, *parts: Any) -> None:
+        await self._ledger.append(await asyncio.to_thread(Record, *parts))
+
+
+def _describe(
+    writer: str,
+    identity: Identity,
+    client: str | None,
+    label: str | None,
+    upstream: str,
+    method: str | None,
+    tool: str | None,
+    listed: bool,
+) -> tuple[bytes, bytes]:
+    """A leaf's fields and a payload's context."""
+    blind = identity.namespace.blind
+    leaf = {
+        "writer": writer,
+        "token": identity.token_id,
+        "principal": blind(identity.principal),
+        "upstream": upstream,
+    }
+    context = {"principal": identity.principal, "client": client}
+    if method is not None:
+        leaf["method"] = method if method in methods.STANDARD else blind(method)
+        context["method"] = method[:_MAX_NAME_LENGTH]
+    if tool is not None:
+        leaf["tool"] = tool if listed else blind(tool)
+        context["tool"] = tool[:_MAX_NAME_LENGTH]
+    if label is not None:
+        leaf["session"] = blind(label)
+        context["session"] = label
+    return members(leaf), members(context)
+
+
+_describe_again = functools.lru_cache(maxsize=4096)(_describe)

@@ -5,6 +5,7 @@ import hmac
 import itertools
 import os
 
+import orjson
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -52,12 +53,13 @@ class Cipher:
 class Namespace(Cipher):
     """A tenant. The log knows it by a random id; its name and content are under its own key."""
 
-    __slots__ = ("id", "name")
+    __slots__ = ("id", "name", "quoted_name")
 
     def __init__(self, namespace_id: str, name: str, key: bytes) -> None:
         super().__init__(key)
         self.id = namespace_id
         self.name = name
+        self.quoted_name = orjson.dumps(name)
 
     def blind(self, text: str) -> str:
         """What a leaf holds in place of text that a caller chose."""

@@ -1,6 +1,8 @@
 """A record is a permanent leaf and an erasable payload, tied together by a salted digest."""
 
 import os
+import struct
+from binascii import hexlify
 from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -15,6 +17,9 @@ SALT_BYTES = 32
 MAX_LEAF_BYTES = 65_535
 # What is left for a kind's own fields beside the ones that every leaf has.
 _MAX_FIELDS_BYTES = MAX_LEAF_BYTES - 512
+_LEAF = b'{"v":1,"index":%d,"time":%d,%b,"prev":%b,%b}'
+_SALTS = struct.Struct(f"{SALT_BYTES}s" * 256)
+_salts: list[bytes] = []
 
 
 def members(values: Mapping[str, Any]) -> bytes:
@@ -25,10 +30,20 @@ def members(values: Mapping[str, Any]) -> bytes:
     return b"," + orjson.dumps(values, default=orjson.Fragment)[1:-1] if values else b""
 
 
+def _salt() -> bytes:
+    """Asking the system for each one would cost more than hashing and encrypting the record."""
+    try:
+        return _salts.pop()
+    except IndexError:
+        salt, *rest = _SALTS.unpack(os.urandom(_SALTS.size))
+        _salts.extend(rest)
+        return bytes(salt)
+
+
 class Record:
     """A record that has not yet been given its place in the log."""
 
-    __slots__ = ("digest", "fields", "kind", "ns", "sealed")
+    __slots__ = ("_after_prev", "_before_prev", "ns", "sealed")
 
     def __init__(
         self, namespace: Namespace, kind: str, fields: bytes = b"", context: bytes = b"", frame: bytes = b""
@@ -36,25 +51,15 @@ class Record:
         """`fields` go in the leaf and `context` in the payload. Both come from `members`."""
         if len(fields) > _MAX_FIELDS_BYTES:
             raise ValueError("the leaf would be too large")
-        salted = b'%b{"namespace":%b%b}\n%b' % (
-            os.urandom(SALT_BYTES),
-            orjson.dumps(namespace.name),
-            context,
-            frame,
-        )
-        self.kind = kind
+        salted = b'%b{"namespace":%b%b}\n%b' % (_salt(), namespace.quoted_name, context, frame)
         self.ns = namespace.id
-        self.fields = fields
-        self.digest = sha256(salted).hexdigest()
         self.sealed = namespace.seal(salted)
+        self._before_prev = f'"kind":"{kind}","ns":"{namespace.id}"'.encode()
+        self._after_prev = b'"digest":"%b"%b' % (hexlify(sha256(salted).digest()), fields)
 
     def leaf(self, index: int, time_us: int, prev: bytes | None) -> bytes:
-        link = f'"{prev.hex()}"' if prev else "null"
-        start = (
-            f'{{"v":1,"index":{index},"time":{time_us},"kind":"{self.kind}","ns":"{self.ns}",'
-            f'"prev":{link},"digest":"{self.digest}"'
-        )
-        return b"%b%b}" % (start.encode(), self.fields)
+        link = b'"%b"' % hexlify(prev) if prev else b"null"
+        return _LEAF % (index, time_us, self._before_prev, link, self._after_prev)
 
 
 class Payload(NamedTuple):

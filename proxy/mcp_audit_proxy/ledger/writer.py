@@ -25,6 +25,7 @@ log = structlog.get_logger()
 MAX_QUEUED_RECORDS = 10_000
 MAX_QUEUED_BYTES = 256 << 20
 _CHORE_SECONDS = 0.25
+_CALM_TURNS, _MAX_TURNS = 3, 16
 _STOPPED_HINT = (
     "nothing more will be signed; run `mcp-audit-proxy verify`, then restore the newest copy of the store, "
     "or keep this data folder as evidence and start a new one"
@@ -67,6 +68,7 @@ class Ledger:
         self._wake: asyncio.Future[None] | None = None
         self._in_step = False
         self._indexed_size = 0
+        self._crowded = False
         self._closing = False
         self._short_of_space: ProxyError | None = None
         self._failure: ProxyError | None = None
@@ -140,10 +142,22 @@ class Ledger:
     async def _write(self) -> None:
         while self._records or self._changes or not self._closing:
             if self._records or self._changes:
+                await self._let_ready_calls_join()
                 await self._write_group()
             else:
                 self._wake = self._loop.create_future()
                 await self._wake
+
+    async def _let_ready_calls_join(self) -> None:
+        """Requests that have already arrived need a few turns of the loop to reach the queue. No time is waited."""
+        calm = 0
+        for _ in range(_MAX_TURNS if self._crowded else 0):
+            queued = len(self._records)
+            await asyncio.sleep(0)
+            calm = calm + 1 if len(self._records) == queued else 0
+            if calm == _CALM_TURNS:
+                break
+        self._crowded = len(self._records) > 1
 
     async def _write_group(self) -> None:
         records, waiters, changes = self._records, self._waiters, self._changes

@@ -11,6 +11,7 @@ from typing import Any
 
 import orjson
 from jiter import from_json
+from msgspec import Struct
 
 from mcp_audit_proxy.protocol import splice
 
@@ -86,32 +87,23 @@ _META = _Keys(
 )
 
 
-class Frame:
+class Frame(Struct, eq=False):
     """One JSON-RPC message: its bytes as received, and a reading of them that is never relayed."""
 
-    __slots__ = ("id", "meta", "method", "params", "raw", "value")
-
-    def __init__(self, raw: bytes, value: dict[str, Any]) -> None:
-        self.raw = raw
-        self.value = value
-        self.id: str | int | float | None = value.get("id")
-        self.method: str | None = value.get("method")
-        self.params: Mapping[str, Any] = _NOTHING
-        self.meta: Mapping[str, Any] = _NOTHING
+    raw: bytes
+    value: dict[str, Any]
+    id: str | int | float | None
+    method: str | None
+    params: Mapping[str, Any] = _NOTHING
+    meta: Mapping[str, Any] = _NOTHING
+    result: Mapping[str, Any] = _NOTHING
+    modern: bool = False
 
     @property
     def raw_id(self) -> bytes:
         if type(self.id) is int and self.id:
             return b"%d" % self.id
         return b"null" if self.id is None else splice.member(self.raw, "id")
-
-    @property
-    def modern(self) -> bool:
-        return VERSION_KEY in self.meta
-
-    @property
-    def result(self) -> Mapping[str, Any]:
-        return fields(self.value.get("result"))
 
     @property
     def error_code(self) -> int | None:
@@ -147,7 +139,7 @@ def parse(raw: bytes) -> Frame:
     if type(value) is not dict:
         reason = "batches are not accepted" if type(value) is list else "a frame must be a JSON object"
         raise Refusal(INVALID_REQUEST, reason)
-    frame = Frame(raw, value)
+    frame = Frame(raw, value, value.get("id"), value.get("method"))
     if frame.id is not None and type(frame.id) not in (int, str, float):
         raise Refusal(INVALID_REQUEST, '"id" must be a string or a number')
     try:
@@ -164,8 +156,10 @@ def _check(frame: Frame, value: dict[str, Any]) -> None:
     if value.get("jsonrpc") != "2.0":
         raise Refusal(INVALID_REQUEST, '"jsonrpc" must be "2.0"')
     if "method" not in value:
-        failed = value.get("error") is not None
-        if value.get("result") is not None if failed else "result" not in value:
+        failed, result = value.get("error") is not None, value.get("result")
+        if type(result) is dict:
+            frame.result = result
+        if result is not None if failed else "result" not in value:
             raise Refusal(INVALID_REQUEST, 'a frame needs exactly one of "method", "result" and "error"')
         return
     if type(frame.method) is not str or "result" in value or "error" in value:
@@ -183,7 +177,7 @@ def _check(frame: Frame, value: dict[str, Any]) -> None:
         raise Refusal(INVALID_REQUEST, '"_meta" must be an object')
     if not meta.keys() <= _META.exact:
         _META.check(meta)
-    frame.meta = meta
+    frame.meta, frame.modern = meta, VERSION_KEY in meta
 
 
 def _unreadable(raw: bytes, reason: str) -> Refusal:

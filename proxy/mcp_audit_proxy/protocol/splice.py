@@ -1,17 +1,20 @@
-"""Edits JSON text in place: every byte outside an edited value stays as it was.
+"""Edits JSON text without reading its values: each untouched one keeps its bytes and its place.
 
-The text must already have passed `frames.parse`, so it is valid and has no repeated keys.
+Only white space between the members of an edited object is lost. The text must already have passed
+`frames.parse`, so that it is valid and has no repeated keys.
 """
 
 import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import msgspec
-import orjson
 
 Edits: TypeAlias = dict[str, "bytes | Edits | None"]
 """For each key: JSON text to put there, edits to make inside it, or None to remove it."""
 
+_Raw = msgspec.Raw
+_encode = msgspec.json.encode
 _object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _before_member = re.compile(rb'\s*[{,]\s*"(?:[^"\\]++|\\.)*+"\s*:\s*').match
@@ -28,43 +31,38 @@ def mend_surrogates(text: bytes) -> bytes:
     JavaScript writes such an escape whenever it cuts a string inside an emoji, and fast
     parsers refuse it. Only the copy that we read is mended, never the one that we relay.
     """
-    if b"\0" in text:
+    if b"\0" in text or b"\\u" not in text:
         return text
     hidden = text.replace(b"\\\\", b"\0\0")
     return _LONE_SURROGATE.sub(rb"\\ufffd", hidden).replace(b"\0\0", b"\\\\")
 
 
-def _split(decode: Any, text: bytes) -> Any:
+def _members(text: bytes | msgspec.Raw) -> dict[str, Any]:
     try:
-        return decode(text)
+        return _object(text)
     except msgspec.DecodeError:
-        return decode(mend_surrogates(text))
+        members = _object(mend_surrogates(whole := bytes(text)))
+        return dict(zip(members, _originals(whole, members.values(), _before_member), strict=True))
+
+
+def _originals(text: bytes, mended: Iterable[msgspec.Raw], skip: Callable[..., Any]) -> Iterator[msgspec.Raw]:
+    """Mending changes no lengths, so each mended value shows where the real one ends."""
+    end = 0
+    for value in mended:
+        start = skip(text, end).end()
+        yield _Raw(text[start : (end := start + len(value))])
 
 
 def member(text: bytes, *path: str) -> bytes:
     """Return the text of the value at `path`. Raises KeyError if there is none."""
-    for wanted in path:
-        end = 0
-        for key, value in _split(_object, text).items():
-            start = _before_member(text, end).end()  # type: ignore[union-attr]
-            end = start + len(value)
-            if key == wanted:
-                text = text[start:end]
-                break
-        else:
-            raise KeyError(wanted)
-    return text
+    for key in path:
+        text = _members(text)[key]
+    return bytes(text)
 
 
 def elements(text: bytes) -> list[bytes]:
     """Return the text of each element of an array."""
-    found = []
-    end = 0
-    for value in _split(_array, text):
-        start = _before_element(text, end).end()  # type: ignore[union-attr]
-        end = start + len(value)
-        found.append(text[start:end])
-    return found
+    return list(map(bytes, _originals(text, _array(mend_surrogates(text)), _before_element)))
 
 
 def array(items: list[bytes]) -> bytes:
@@ -73,53 +71,19 @@ def array(items: list[bytes]) -> bytes:
 
 def edit(text: bytes, edits: Edits) -> bytes:
     """Return an object's text with `edits` made. A new key goes last."""
-    if not edits:
-        return text
-    members = _split(_object, text)
-    parts = []
-    copied = end = 0
-    left = len(edits)
-    kept = False
-    for key, value in members.items():
-        before = end
-        start = _before_member(text, end).end()  # type: ignore[union-attr]
-        end = start + len(value)
-        if key not in edits:
-            kept = True
-        elif (change := edits[key]) is None:
-            # The member leaves with the comma before it or, if it comes first, the one after it.
-            parts.append(text[copied : before if kept else text.index(b'"', before)])
-            following = None if kept else _before_element(text, end)
-            copied = following.end() if following else end
-            left -= 1
-        else:
-            if not isinstance(change, bytes):
-                change = edit(text[start:end], change) if text[start] == 0x7B else _new_object(change)
-            parts += (text[copied:start], change)
-            copied = end
-            kept = True
-            left -= 1
-            if not left:
-                break
-    if left and (added := _new_members(edits, members)):
-        close = text.rindex(b"}")
-        parts += (text[copied:close], b"," if kept else b"", added)
-        copied = close
-    parts.append(text[copied:])
-    return b"".join(parts)
+    return _encode(_edited(_members(text), edits)) if edits else text
 
 
-def _new_object(edits: Edits) -> bytes:
-    return b"{%b}" % _new_members(edits, ())
-
-
-def _new_members(edits: Edits, present: Any) -> bytes:
-    added = b""
+def _edited(members: dict[str, Any], edits: Edits) -> dict[str, Any]:
     for key, change in edits.items():
-        if change is not None and key not in present:
-            value = change if isinstance(change, bytes) else _new_object(change)
-            added += b",%b:%b" % (orjson.dumps(key), value)
-    return added[1:]
+        if isinstance(change, bytes):
+            members[key] = _Raw(change)
+        elif change is None:
+            members.pop(key, None)
+        else:
+            inner = members.get(key)
+            members[key] = _edited(_members(inner) if inner and memoryview(inner)[0] == 0x7B else {}, change)
+    return members
 
 
 def merge(first: Edits, second: Edits) -> Edits:

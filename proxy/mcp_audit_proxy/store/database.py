@@ -24,7 +24,7 @@ _ROWS_PER_INSERT = 64
 
 
 class Writer(Reader, Protocol):
-    """An open transaction that holds the write lock."""
+    """An open transaction that holds the write lock. It does not see the query index."""
 
     async def run(self, statements: Sequence[Statement]) -> None:
         """Run all of the statements or none. The transaction stays usable either way."""
@@ -39,6 +39,9 @@ class Database(Reader, Protocol):
 
     async def commit_if(self, guard: Statement, statements: Sequence[Statement]) -> bool:
         """Commit durably in one round trip, unless `guard` changes no row: then nothing is changed."""
+
+    async def commit_index(self, guard: Statement, statements: Sequence[Statement]) -> bool:
+        """As `commit_if`, for the tables of `index.py` alone. It neither takes the write lock nor syncs."""
 
     async def tables(self) -> set[str]: ...
 

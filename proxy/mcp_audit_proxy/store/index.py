@@ -1,14 +1,33 @@
-"""The query index says nothing that the leaves do not.
+"""The query index says nothing that the leaves do not, so it can be thrown away and made again.
 
-`entries` has a row for each record and `calls` one for each call. Both are computed from the
-leaves by the database itself, many records at a time, which keeps nine B-trees out of the
-commit that a call waits for. A reader that finds them behind brings them up to date first.
+`entries` has a row for each record and `calls` one for each call. The database computes both
+from the leaves, many records at a time and beside the writer, so that no call waits for their
+nine B-trees. A reader that finds them behind brings them up to date first.
 """
 
 from mcp_audit_proxy.plugin import Reader
-from mcp_audit_proxy.store.database import Database
+from mcp_audit_proxy.store.database import Database, Statement
 
-_STEP = 4096
+TABLES = (
+    "CREATE TABLE indexed (size BIGINT NOT NULL, last_mac {blob})",
+    "INSERT INTO indexed VALUES (0, NULL)",
+    "CREATE TABLE entries (idx {row_key}, kind TEXT NOT NULL, ns TEXT NOT NULL, call TEXT, outcome TEXT)",
+    "CREATE INDEX entries_ns ON entries (ns)",
+    "CREATE INDEX entries_call ON entries (call) WHERE call IS NOT NULL",
+    "CREATE INDEX entries_event ON entries (kind, ns) WHERE call IS NULL",
+    """CREATE TABLE calls (
+        idx {row_key}, call TEXT NOT NULL, ns TEXT NOT NULL,
+        principal TEXT, upstream TEXT, tool TEXT, session TEXT, outcome TEXT NOT NULL
+    )""",
+    *(
+        f"CREATE INDEX calls_{column} ON calls ({column})"
+        for column in ("ns", "principal", "upstream", "tool", "session", "outcome")
+    ),
+)
+
+_STEP = 8192
+_MARK = "UPDATE indexed SET size = ?, last_mac = (SELECT mac FROM records WHERE idx = ?)"
+_MARKED = "idx = size - 1 AND mac = last_mac"
 
 _ENTRIES = """
     SELECT idx, {leaf} ->> 'kind' AS kind, {leaf} ->> 'ns' AS ns,
@@ -42,9 +61,10 @@ _COLUMNS = {
 
 
 async def extent(reader: Reader) -> tuple[int, int]:
-    """How many records are indexed, and how many there are."""
+    """How many records are indexed, and how many there are. An index of some other log counts as empty."""
     [row] = await reader.fetch(
-        "SELECT (SELECT COALESCE(max(size), 0) FROM indexed), (SELECT COALESCE(max(idx) + 1, 0) FROM records)"
+        f"""SELECT (SELECT COALESCE(max(size), 0) FROM indexed JOIN records ON {_MARKED}),
+                  (SELECT COALESCE(max(idx) + 1, 0) FROM records)"""
     )
     return row[0], row[1]
 
@@ -54,17 +74,19 @@ async def catch_up(database: Database) -> None:
     start, size = await extent(database)
     while start < size:
         end = min(size, start + _STEP)
-        done = await database.commit_if(
-            ("UPDATE indexed SET size = ? WHERE size = ?", (end, start)),
-            [
-                (f"INSERT INTO entries {_ENTRIES}", (start, end)),
-                (f"INSERT INTO calls {_CALLS}", (start, end)),
-                (_CLOSE_EARLIER_CALLS, (start, end, start)),
-            ],
-        )
-        # Another process may have got there first. If none did, the index is damaged.
-        moved = end if done else (await extent(database))[0]
-        if moved <= start:
+        statements: list[Statement] = [
+            (f"INSERT INTO entries {_ENTRIES}", (start, end)),
+            (f"INSERT INTO calls {_CALLS}", (start, end)),
+            (_CLOSE_EARLIER_CALLS, (start, end, start)),
+        ]
+        if start:
+            guard: Statement = (f"{_MARK} WHERE size = ?", (end, end - 1, start))
+        else:
+            guard = (f"{_MARK} WHERE NOT EXISTS (SELECT 1 FROM records WHERE {_MARKED})", (end, end - 1))
+            statements[:0] = [("DELETE FROM entries", ()), ("DELETE FROM calls", ())]
+        await database.commit_index(guard, statements)
+        # Another process may have got there first. If nothing moved, the log itself has a hole.
+        if (moved := (await extent(database))[0]) <= start:
             return
         start = moved
 

@@ -24,21 +24,6 @@ CORE: Migrations = (
         )""",
         "CREATE INDEX tokens_revoked ON tokens (revoked, id) WHERE revoked IS NOT NULL",
         "CREATE TABLE writers (id TEXT PRIMARY KEY, sealed {blob} NOT NULL)",
-        # The query index: see index.py.
-        "CREATE TABLE indexed (size BIGINT NOT NULL)",
-        "INSERT INTO indexed VALUES (0)",
-        "CREATE TABLE entries (idx {row_key}, kind TEXT NOT NULL, ns TEXT NOT NULL, call TEXT, outcome TEXT)",
-        "CREATE INDEX entries_ns ON entries (ns)",
-        "CREATE INDEX entries_call ON entries (call) WHERE call IS NOT NULL",
-        "CREATE INDEX entries_event ON entries (kind, ns) WHERE call IS NULL",
-        """CREATE TABLE calls (
-            idx {row_key}, call TEXT NOT NULL, ns TEXT NOT NULL,
-            principal TEXT, upstream TEXT, tool TEXT, session TEXT, outcome TEXT NOT NULL
-        )""",
-        *(
-            f"CREATE INDEX calls_{column} ON calls ({column})"
-            for column in ("ns", "principal", "upstream", "tool", "session", "outcome")
-        ),
     ),
 )
 

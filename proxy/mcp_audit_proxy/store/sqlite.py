@@ -8,7 +8,7 @@ import shutil
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,11 +17,13 @@ import orjson
 
 from mcp_audit_proxy.errors import StoreError
 from mcp_audit_proxy.plugin import Reader
+from mcp_audit_proxy.store import index
 from mcp_audit_proxy.store.database import Statement, Writer
 
 T = TypeVar("T")
 
 _MAX_READERS = 4
+_COPY_PAGES, _RESTART_PAGES = 500, 4000
 _LOCK_WAIT_SECONDS = 5.0
 _LOCK_RETRY_SECONDS = 0.0005
 _SETUP = """
@@ -30,6 +32,7 @@ _SETUP = """
     PRAGMA secure_delete = ON;
     PRAGMA journal_size_limit = 67108864;
     PRAGMA trusted_schema = OFF;
+    PRAGMA temp_store = MEMORY;
 """
 _WORDS = {
     "blob": "BLOB",
@@ -48,12 +51,14 @@ def _render(sql: str) -> str:
 class _Connection:
     """A connection and the one thread that uses it. Jobs run in the order given."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, setup: Statement = ("", ())) -> None:
         self._path = path
+        self._setup = setup
         self._loop = asyncio.get_running_loop()
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._db: apsw.Connection | None = None
         self._waiting_since = 0.0
+        self.wal_pages = 0
         threading.Thread(target=self._work, name="sqlite", daemon=True).start()
 
     def call(self, job: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
@@ -94,8 +99,17 @@ class _Connection:
         db.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
         db.config(apsw.SQLITE_DBCONFIG_ENABLE_VIEW, 0)
         db.execute(_SETUP).fetchall()
+        db.execute(*self._setup).fetchall()
+        db.set_wal_hook(self._wal_grew)
         self._db = db
         return db
+
+    def _wal_grew(self, db: apsw.Connection, _: str, pages: int) -> int:
+        self.wal_pages = pages
+        if pages >= _RESTART_PAGES:
+            # The WAL starts again from its beginning only if a commit finds all of it copied.
+            _copy_back(db)
+        return apsw.SQLITE_OK
 
     def _wait_for_lock(self, tries: int) -> bool:
         # SQLite's own back-off grows to 100 ms, and then rarely meets the gap between a busy writer's commits.
@@ -142,6 +156,17 @@ def _require_transaction(db: apsw.Connection) -> None:
         raise apsw.AbortError("the transaction was rolled back")
 
 
+def _prepare_index(db: apsw.Connection) -> None:
+    if not _fetch(db, "SELECT 1 FROM main.sqlite_schema LIMIT 1"):
+        _fetch(db, f"PRAGMA main.journal_mode = WAL; BEGIN; {'; '.join(index.TABLES)}; COMMIT")
+
+
+def _copy_back(db: apsw.Connection) -> None:
+    """The WAL is already durable, so a failure here loses nothing, and a later try makes up for it."""
+    with suppress(apsw.Error):
+        db.wal_checkpoint("main")
+
+
 def _roll_back(db: apsw.Connection) -> None:
     if db.in_transaction:
         db.execute("ROLLBACK")
@@ -149,7 +174,8 @@ def _roll_back(db: apsw.Connection) -> None:
 
 def _commit_if(db: apsw.Connection, guard: Statement, statements: Sequence[Statement]) -> bool:
     try:
-        db.execute(f"BEGIN IMMEDIATE; {guard[0]}", guard[1])
+        # The guard is a write, so it takes the lock, and only on the file that it writes to.
+        db.execute(f"BEGIN; {guard[0]}", guard[1])
         if not db.changes():
             return False
         for sql, params in statements:
@@ -161,7 +187,10 @@ def _commit_if(db: apsw.Connection, guard: Statement, statements: Sequence[State
 
 
 class SqliteDatabase:
-    """One connection writes; a few more, opened on demand, read beside it."""
+    """One connection writes; a few more, opened on demand, read beside it.
+
+    SQLite has one write lock to a file, so the query index is kept in a file of its own.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -170,16 +199,25 @@ class SqliteDatabase:
         self._readers: list[_Connection] = []
         self._reader_slots = asyncio.Semaphore(_MAX_READERS)
         self._files: dict[Path, int] = {}
+        self._index_path = Path(f"{path}-index")
+        self._indexer = _Connection(
+            self._index_path, ("PRAGMA synchronous = NORMAL; ATTACH ? AS log", (str(path),))
+        )
+        self._copier = _Connection(path)
+        self._copying: asyncio.Future[None] | None = None
+        self._copied_pages = 0
 
     @classmethod
     async def open(cls, path: Path) -> "SqliteDatabase":
         """Open or create the file. Processes must take turns at this."""
-        if not path.exists():
-            os.close(os.open(path, os.O_CREAT, 0o600))
         database = cls(path)
         try:
+            for file in (path, database._index_path):
+                if not file.exists():
+                    os.close(os.open(file, os.O_CREAT, 0o600))
             await database._writer.fetch("PRAGMA journal_mode = WAL; SELECT count(*) FROM sqlite_schema")
-        except StoreError:
+            await database._indexer.call(_prepare_index)
+        except (StoreError, OSError):
             await database.close()
             raise
         database._files = {file: file.stat().st_ino for file in (path, Path(f"{path}-wal")) if file.exists()}
@@ -193,7 +231,8 @@ class SqliteDatabase:
     async def snapshot(self) -> AsyncIterator[Reader]:
         async with self._reader() as reader:
             try:
-                await reader.fetch("BEGIN; SELECT count(*) FROM sqlite_schema")
+                # The index first, so that it is never ahead of the log.
+                await reader.fetch("BEGIN; SELECT count(*) FROM indexed; SELECT count(*) FROM sqlite_schema")
                 yield reader
             finally:
                 await reader.call(_roll_back)
@@ -211,7 +250,20 @@ class SqliteDatabase:
 
     async def commit_if(self, guard: Statement, statements: Sequence[Statement]) -> bool:
         async with self._write_lock:
-            return await self._writer.call(_commit_if, guard, statements)
+            committed = await self._writer.call(_commit_if, guard, statements)
+        self._copy_back_if_due()
+        return committed
+
+    def _copy_back_if_due(self) -> None:
+        """Copy the WAL into the database beside the writer, which is then left only the last few pages."""
+        pages = self._writer.wal_pages
+        if pages - self._copied_pages >= _COPY_PAGES and (not self._copying or self._copying.done()):
+            self._copying = self._copier.call(_copy_back)
+            self._copied_pages = pages
+        self._copied_pages = min(pages, self._copied_pages)
+
+    async def commit_index(self, guard: Statement, statements: Sequence[Statement]) -> bool:
+        return await self._indexer.call(_commit_if, guard, statements)
 
     async def tables(self) -> set[str]:
         return {name for (name,) in await self.fetch("SELECT name FROM sqlite_schema WHERE type = 'table'")}
@@ -229,13 +281,14 @@ class SqliteDatabase:
                 raise StoreError(f"{file} was deleted or replaced while in use", "restart the proxy")
 
     async def close(self) -> None:
-        for connection in (*self._readers, self._writer):
+        for connection in (*self._readers, self._indexer, self._copier, self._writer):
             await connection.close()
 
     @asynccontextmanager
     async def _reader(self) -> AsyncIterator[_Connection]:
         async with self._reader_slots:
-            reader = self._readers.pop() if self._readers else _Connection(self._path)
+            attach = ("ATTACH ? AS derived", (str(self._index_path),))
+            reader = self._readers.pop() if self._readers else _Connection(self._path, attach)
             try:
                 yield reader
             finally:

@@ -5,8 +5,9 @@ An upstream that is not itself an HTTP server plays that part.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Protocol
+
+from msgspec import Struct
 
 from mcp_audit_proxy.access.identity import Identity
 from mcp_audit_proxy.protocol.frames import UPSTREAM_FAILED, Frame, Refusal
@@ -14,13 +15,12 @@ from mcp_audit_proxy.protocol.splice import Edits
 from mcp_audit_proxy.protocol.sse import Event
 
 
-@dataclass(slots=True)
-class Message:
+class Message(Struct):
     """Something that an upstream sent, as it was received."""
 
     frame: Frame | None
     """None for what only keeps a stream alive or resumable."""
-    edits: Edits = field(default_factory=dict)
+    edits: Edits = {}
     """What must change before the client sees the frame, such as an id that was mapped."""
     event: Event | None = None
 
@@ -32,8 +32,7 @@ class Stream(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(slots=True)
-class Reply:
+class Reply(Struct):
     """At most one of `message`, `stream` and `body` is set."""
 
     status: int = 200
@@ -47,15 +46,13 @@ class Reply:
     """The stream will bring one message and nothing else, so it can still be answered as JSON."""
 
 
-@dataclass(slots=True)
-class Sender:
+class Sender(Struct):
     identity: Identity
     session: str | None
     """The upstream's own id for the session."""
     headers: Mapping[str, str]
 
 
-@dataclass(slots=True)
 class Outbound(Sender):
     frame: Frame
     edits: Edits

@@ -92,6 +92,7 @@ class Child(asyncio.SubprocessProtocol):
         self._stderr = LineSplitter(_MAX_LOG_LINE_BYTES)
         self._exited = asyncio.Event()
         self._reported = False
+        self._unsent: list[bytes] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._process = cast(asyncio.SubprocessTransport, transport)
@@ -100,8 +101,15 @@ class Child(asyncio.SubprocessProtocol):
         log.debug("child started", upstream=self._name, pid=self._pid)
 
     def write(self, frame: bytes) -> None:
+        # One commit frees many calls at once, and one write wakes the child for them all.
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent += (splice.one_line(frame), b"\n")
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
         if not self._stdin.is_closing():
-            self._stdin.write(splice.one_line(frame) + b"\n")
+            self._stdin.write(b"".join(unsent))
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == 1:
@@ -124,6 +132,7 @@ class Child(asyncio.SubprocessProtocol):
     async def close(self) -> None:
         """Close its stdin, then TERM, then KILL."""
         try:
+            self._flush()
             self._stdin.close()
             if not await self._exits():
                 self._signal("SIGTERM")

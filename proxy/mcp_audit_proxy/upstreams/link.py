@@ -25,20 +25,16 @@ _EXACT_IN_JAVASCRIPT = 1 << 53
 class Ticket(Mailbox):
     """One request in flight, and what has come back for it."""
 
-    __slots__ = ("key", "link", "on_late_answer", "owner", "request", "sent_at", "streams", "token")
-
-    def __init__(self, link: "Link", request: Frame, key: Any, owner: object) -> None:
-        super().__init__()
-        self.link = link
-        self.request = request
-        self.key = key
-        """The id that the server knows the request by."""
-        self.token: Any = None
-        self.owner = owner
-        self.sent_at = time.monotonic()
-        self.streams = True
-        """Whether anything but the answer can still reach the client this way."""
-        self.on_late_answer: Callable[[Message], None] | None = None
+    link: "Link"
+    request: Frame
+    key: Any
+    """The id that the server knows the request by."""
+    owner: object
+    sent_at: float
+    token: Any = None
+    streams: bool = True
+    """Whether anything but the answer can still reach the client this way."""
+    on_late_answer: Callable[[Message], None] | None = None
 
     def close(self) -> None:
         """The reader has gone. If the answer was not read, tell the server and keep a way to record it."""
@@ -85,8 +81,8 @@ class Link:
         if not self._private or not _survives(key) or key in self.tickets or key in self._abandoned:
             key, text = self._fresh_key()
             edits = {**edits, "id": text}
-        self.tickets[key] = ticket = Ticket(self, frame, key, owner)
-        if _is_key(token := frame.meta.get("progressToken")):
+        self.tickets[key] = ticket = Ticket(self, frame, key, owner, time.monotonic())
+        if frame.meta and _is_key(token := frame.meta.get("progressToken")):
             if not self._private or not _survives(token) or token in self._by_token:
                 token, text = self._fresh_key()
                 edits = splice.merge(edits, {"params": {"_meta": {"progressToken": text}}})

@@ -1,8 +1,9 @@
 """Messages waiting for one client. A slow client loses notifications, and never holds up the others."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
+
+from msgspec import Struct, field
 
 from mcp_audit_proxy.protocol.frames import Refusal
 from mcp_audit_proxy.upstreams.base import Message
@@ -11,16 +12,13 @@ _MAX_WAITING = 10_000
 _MAX_WAITING_BYTES = 16 << 20
 
 
-class Mailbox:
-    __slots__ = ("_bytes", "_failure", "_waiter", "ended", "messages", "on_close")
-
-    def __init__(self, on_close: Callable[[], None] | None = None) -> None:
-        self.messages: deque[Message] = deque()
-        self.on_close = on_close
-        self.ended = False
-        self._bytes = 0
-        self._failure: Refusal | None = None
-        self._waiter: asyncio.Future[None] | None = None
+class Mailbox(Struct, eq=False, kw_only=True):
+    on_close: Callable[[], None] | None = None
+    messages: list[Message] = field(default_factory=list)
+    ended: bool = False
+    _bytes: int = 0
+    _failure: Refusal | None = None
+    _waiter: asyncio.Future[None] | None = None
 
     def put(self, message: Message) -> None:
         if frame := message.frame:
@@ -48,7 +46,7 @@ class Mailbox:
 
     async def next(self) -> Message | None:
         if message := await self.peek():
-            self.messages.popleft()
+            del self.messages[0]
             self._bytes -= len(message.frame.raw) if message.frame else 0
         return message
 

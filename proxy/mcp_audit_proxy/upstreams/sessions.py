@@ -30,7 +30,7 @@ class Session:
                 self.stream = None
 
         self.hang_up()
-        self.stream = stream = Mailbox(closed)
+        self.stream = stream = Mailbox(on_close=closed)
         self.hand_backlog_to(stream)
         return stream
 
