@@ -23,6 +23,16 @@ T = TypeVar("T")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+class _Stderr:
+    """A log line that cannot be written, as on a full disk, must not take down what it reports on."""
+
+    def write(self, line: str) -> None:
+        with suppress(OSError):
+            os.write(2, f"{line}\n".encode(errors="replace"))
+
+    debug = info = warning = error = write
+
+
 def configure(**flags: Any) -> Settings:
     settings = load_settings(os.environ, flags)
     text = settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty())
@@ -44,7 +54,7 @@ def configure(**flags: Any) -> Settings:
     structlog.configure(
         processors=[*shared, renderer],
         wrapper_class=structlog.make_filtering_bound_logger(settings.log_level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=_Stderr,
     )
     # aiohttp logs each malformed request, quoting its headers and so its token.
     for library in ("aiohttp", "mcp"):

@@ -204,7 +204,7 @@ class Exchange(Struct, eq=False):
     async def _release(self, frame: Frame, message: Message) -> bytes:
         shared, request, conversation = self._shared, self.request, self._conversation
         if frame.method is None:
-            if request and _answers(frame, request):
+            if request and ("id" in message.edits or _answers(frame, request)):
                 return await shared.releaser.answer(request, frame, message.edits)
             if resumed := shared.conversations.resumable.get(conversation, frame.id):
                 try:

@@ -10,6 +10,7 @@ import structlog
 from multidict import CIMultiDict
 from yarl import URL
 
+from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.protocol import frames, splice
 from mcp_audit_proxy.protocol.frames import Refusal
 from mcp_audit_proxy.protocol.sse import Event, EventParser, EventTooLarge
@@ -79,6 +80,12 @@ class HttpUpstream(Upstream):
     def __init__(self, name: str, settings: UpstreamSettings, max_frame_bytes: int) -> None:
         super().__init__(name, settings.timeout_seconds)
         self.per_namespace = template.is_templated(settings)
+        try:
+            valid = bool(URL(template.fill(settings.url or "", "name")).host)
+        except ValueError:
+            valid = False
+        if not valid:
+            raise ProxyError(f'the address of upstream "{name}" is not a valid URL')
         self._settings = settings
         self._limit = max_frame_bytes
         self._target = functools.lru_cache(maxsize=1024)(self._make_target)

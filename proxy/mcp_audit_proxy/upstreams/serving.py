@@ -32,6 +32,8 @@ def check_envelope(outbound: Outbound) -> None:
         )
     if not complete:
         raise Refusal(INVALID_PARAMS, f'"_meta" must hold "{VERSION_KEY}" and "{CAPABILITIES_KEY}"')
+    if frame.modern and frame.method == "initialize":
+        raise Refusal(METHOD_NOT_FOUND, "Method not found", 404)
 
 
 def status_for(request: Frame, response: Frame) -> int:

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Installs what `make tools` promises into the folder $1, using the virtual environment's programs in $2.
+set -euo pipefail
+tools=$(mkdir -p "$1" && cd "$1" && pwd)
+bin=$2
+
+# The conformance suite crashes on Node 20.
+if [ "$(node -p 'parseInt(process.versions.node) >= 24' 2>/dev/null)" != true ]; then
+  command -v micromamba >/dev/null || { echo "error: install Node 24 or micromamba" >&2; exit 1; }
+  micromamba create --yes --quiet --prefix "$tools/node" --channel conda-forge nodejs=24
+  export PATH="$tools/node/bin:$PATH"
+  hash -r
+fi
+
+npm install --prefix "$tools/npm" --no-audit --no-fund --no-update-notifier --loglevel error \
+  @modelcontextprotocol/conformance@0.2.0-alpha.12 \
+  @modelcontextprotocol/server-everything \
+  @modelcontextprotocol/server-filesystem \
+  mcp-proxy@6.11.8
+
+# The server that passes the suite is an example in the SDK's source distribution.
+"$bin/pip" download --quiet --no-deps --no-binary mcp --dest "$tools" mcp==2.4.1
+tar -xzf "$tools/mcp-2.4.1.tar.gz" -C "$tools" --strip-components 3 mcp-2.4.1/examples/servers/everything-server

@@ -1,0 +1,20 @@
+"""Programs that `make tools` installs. A test that needs a missing one is skipped."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent.parent
+TOOLS = ROOT / ".tools"
+PATH = os.pathsep.join([str(TOOLS / "node/bin"), str(TOOLS / "npm/node_modules/.bin"), os.environ["PATH"]])
+
+
+def program(name, hint="run `make tools`"):
+    return shutil.which(name, path=PATH) or pytest.skip(f"{name} is missing; {hint}")
+
+
+def tool_path(name):
+    path = TOOLS / name
+    return path if path.exists() else pytest.skip(f"{name} is missing; run `make tools`")
