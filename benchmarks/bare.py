@@ -27,9 +27,7 @@ async def to_http(url: str):
 
     async def handle(request: web.BaseRequest) -> web.Response:
         async with client.post(url, data=await request.content.read(), headers=request.headers) as response:
-            return web.Response(
-                body=await response.read(), status=response.status, content_type="application/json"
-            )
+            return web.Response(body=await response.read(), status=response.status, content_type="application/json")
 
     return handle
 
@@ -50,9 +48,7 @@ async def to_stdio(command: list[str]):
             return web.Response(status=202)
         waiting[number := next(numbers)] = future = asyncio.get_running_loop().create_future()
         child.stdin.write(orjson.dumps(frame | {"id": number}) + b"\n")
-        return web.Response(
-            body=orjson.dumps(await future | {"id": frame["id"]}), content_type="application/json"
-        )
+        return web.Response(body=orjson.dumps(await future | {"id": frame["id"]}), content_type="application/json")
 
     handle.reader = asyncio.create_task(read())
     return handle

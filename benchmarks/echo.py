@@ -23,11 +23,7 @@ def answer(body: bytes) -> bytes:
             result = {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}, **MODERN}
         case "initialize":
             info = {"name": "echo", "version": "1"}
-            result = {
-                "protocolVersion": params["protocolVersion"],
-                "capabilities": {"tools": {}},
-                "serverInfo": info,
-            }
+            result = {"protocolVersion": params["protocolVersion"], "capabilities": {"tools": {}}, "serverInfo": info}
         case _:
             result = {}
     return orjson.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}) + b"\n"

@@ -39,9 +39,7 @@ class Client:
             self._head += b"MCP-Protocol-Version: 2026-07-28\r\n"
         else:
             info = {"name": "benchmark", "version": "1"}
-            await self.request(
-                "initialize", {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": info}
-            )
+            await self.request("initialize", {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": info})
             self._head += b"MCP-Protocol-Version: 2025-11-25\r\n"
             for line in self._answer_head.split(b"\r\n"):
                 if line.lower().startswith(b"mcp-session-id:"):
@@ -60,9 +58,7 @@ class Client:
             params["_meta"] = MODERN_META
             extra = f"Mcp-Method: {method}\r\n".encode()
             extra += f"Mcp-Name: {params['name']}\r\n".encode() if "name" in params else b""
-        body = await self._post(
-            {"jsonrpc": "2.0", "id": self._next_id, "method": method, "params": params}, extra
-        )
+        body = await self._post({"jsonrpc": "2.0", "id": self._next_id, "method": method, "params": params}, extra)
         if not body.startswith(b"{"):
             body = body.rpartition(b"data: ")[2]
         response = orjson.loads(body)

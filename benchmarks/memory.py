@@ -32,9 +32,7 @@ async def memory(seconds: float) -> None:
         wanted = f"unique{number * 7919 % stored + 1}"
         if not any(
             found["text"].endswith(wanted)
-            for found in (await tool(client, "search_memories", query=f"{sentence(-number, 3)} {wanted}"))[
-                "results"
-            ]
+            for found in (await tool(client, "search_memories", query=f"{sentence(-number, 3)} {wanted}"))["results"]
         ):
             raise AssertionError("a unique word was not found")
 

@@ -35,14 +35,7 @@ async def against(title: str, starters: dict, target: list[str], peer: str, seco
             f"{title}, 200 characters",
             ["", "calls/s, 32 clients", f"to {peer}", "p50 ms, 1 client", "resident MB", "ready, s"],
             [
-                [
-                    name,
-                    many[name][0],
-                    many[name][0] / many[peer][0],
-                    one[name][1],
-                    it.resident_mb(),
-                    it.ready_seconds,
-                ]
+                [name, many[name][0], many[name][0] / many[peer][0], one[name][1], it.resident_mb(), it.ready_seconds]
                 for name, it in running.items()
             ],
         )
@@ -54,10 +47,7 @@ async def against(title: str, starters: dict, target: list[str], peer: str, seco
         table(
             f"{title}, other shapes (calls/s)",
             ["", *running, f"ours to {peer}"],
-            [
-                [shape, *(f[0] for f in got.values()), got[OURS][0] / got[peer][0]]
-                for shape, got in shapes.items()
-            ],
+            [[shape, *(f[0] for f in got.values()), got[OURS][0] / got[peer][0]] for shape, got in shapes.items()],
         )
 
 

@@ -59,24 +59,18 @@ def data_folder() -> Iterator[dict[str, str]]:
     """An environment whose store is on the checkout's disk: /tmp may be memory, where a sync is free."""
     (ROOT / "build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=ROOT / "build") as home:
-        yield {name: value for name, value in os.environ.items() if "MCP_AUDIT" not in name} | {
-            "MCP_AUDIT_HOME": home
-        }
+        yield {name: value for name, value in os.environ.items() if "MCP_AUDIT" not in name} | {"MCP_AUDIT_HOME": home}
 
 
 def cli(environment: dict[str, str], *arguments: str) -> str:
-    return subprocess.run(
-        [*OURS, *arguments], env=environment, capture_output=True, text=True, check=True
-    ).stdout
+    return subprocess.run([*OURS, *arguments], env=environment, capture_output=True, text=True, check=True).stdout
 
 
 @contextmanager
 def ours(target: list[str], *options: str) -> Iterator[Subject]:
     with data_folder() as environment:
         token, port = cli(environment, "token", "create", "benchmark").strip(), free_port()
-        with started(
-            [*OURS, "serve", "--port", str(port), *options, "--", *target], port, environment
-        ) as subject:
+        with started([*OURS, "serve", "--port", str(port), *options, "--", *target], port, environment) as subject:
             subject.token, subject.environment = token, environment
             yield subject
 

@@ -103,11 +103,7 @@ async def test_the_body_decides_and_a_modern_header_must_agree_with_it(home, ups
 
 async def test_strangers_get_401_and_are_counted_rather_than_recorded(home, upstream, proxy):
     token = await home.token()
-    for client in (
-        proxy.bare_client(None),
-        proxy.bare_client("wrong"),
-        proxy.bare_client(None, f"/mcp?token={token}"),
-    ):
+    for client in (proxy.bare_client(None), proxy.bare_client("wrong"), proxy.bare_client(None, f"/mcp?token={token}")):
         for _ in range(20):
             answer = await client.send(CALL)
             assert (answer.status, answer.headers["WWW-Authenticate"][:6]) == (401, "Bearer")
@@ -143,10 +139,7 @@ async def test_a_revocation_reaches_a_running_proxy_and_its_streams_within_a_sec
         with pytest.raises(aiohttp.ClientPayloadError):
             await response.read()
     assert (await other.call("echo", text="still in")).text == "still in"
-    assert [token["state"] for token in (await home.run("token", "list", "--json")).objects()] == [
-        "revoked",
-        "active",
-    ]
+    assert [token["state"] for token in (await home.run("token", "list", "--json")).objects()] == ["revoked", "active"]
 
 
 async def test_a_token_expires(home, proxy):
@@ -183,19 +176,10 @@ async def test_origin_and_host_are_checked_and_the_answer_names_the_setting(home
         answer = await client.send(CALL, headers)
         assert (answer.status, setting in answer.error["message"]) == (403, True)
     assert not upstream.received()
-    for headers in (
-        {"Host": "mcp.example.com:443"},
-        {"Origin": "http://localhost:6274"},
-        {"Host": "[::1]:1"},
-    ):
+    for headers in ({"Host": "mcp.example.com:443"}, {"Origin": "http://localhost:6274"}, {"Host": "[::1]:1"}):
         assert (await client.send(CALL, headers)).status == 200
-    preflight = await client.send(
-        None, {"Origin": "https://app.example.com", "Authorization": None}, "OPTIONS"
-    )
-    assert (preflight.status, preflight.headers["Access-Control-Allow-Origin"]) == (
-        204,
-        "https://app.example.com",
-    )
+    preflight = await client.send(None, {"Origin": "https://app.example.com", "Authorization": None}, "OPTIONS")
+    assert (preflight.status, preflight.headers["Access-Control-Allow-Origin"]) == (204, "https://app.example.com")
 
 
 async def test_calls_past_the_limit_are_refused_at_once(home):
@@ -212,9 +196,7 @@ async def test_odd_values_in_a_well_formed_frame_never_fail_the_proxy(home):
     client = await proxy.client(path="/mcp/memory")
     client.headers["X-Audit-Session"] = "é" * 500
     for value in (None, 5, 1e308, 10**400, [], {"a": []}, "", "\ud83d", "x" * 100_000):
-        params = dict.fromkeys(
-            ("name", "arguments", "requestId", "cursor", "protocolVersion", "clientInfo"), value
-        )
+        params = dict.fromkeys(("name", "arguments", "requestId", "cursor", "protocolVersion", "clientInfo"), value)
         meta = dict.fromkeys(("progressToken", "traceparent", "io.modelcontextprotocol/clientInfo"), value)
         for method in ("tools/call", "tools/list", "initialize", "notifications/cancelled"):
             frame = client.frame(method, params | {"_meta": meta})

@@ -93,10 +93,7 @@ async def test_log_follows_calls_as_they_end(home):
 
 async def test_show_masks_credentials_and_revealing_them_is_recorded(home):
     client = await (await home.serve_stdio()).client()
-    secrets = {
-        "password": "hunter2",
-        "text": 'curl -H "Authorization: Bearer abc.def" postgres://me:s3cret@db',
-    }
+    secrets = {"password": "hunter2", "text": 'curl -H "Authorization: Bearer abc.def" postgres://me:s3cret@db'}
     answer = await client.call("raw", **secrets, price=1.5)
     for options in ((), ("--json",)):
         out = (await home.run("show", answer.call_id, *options)).out
@@ -115,9 +112,7 @@ hostile = st.lists(fragments, max_size=6).map("".join)
 
 @given(
     st.recursive(
-        hostile | st.integers(),
-        lambda inner: st.dictionaries(hostile, inner) | inner.map(json.dumps),
-        max_leaves=5,
+        hostile | st.integers(), lambda inner: st.dictionaries(hostile, inner) | inner.map(json.dumps), max_leaves=5
     )
 )
 def test_masked_json_is_still_json(value):
@@ -145,9 +140,7 @@ async def test_long_work_shows_progress_on_a_terminal_and_keeps_it_out_of_the_re
 
 
 async def test_token_create_prints_the_token_alone_and_records_who_made_it(home):
-    assert re.fullmatch(
-        r"mcpa_[\w-]{43}\n", (await home.run("token", "create", "a", "--scope", "Audit, call")).out
-    )
+    assert re.fullmatch(r"mcpa_[\w-]{43}\n", (await home.run("token", "create", "a", "--scope", "Audit, call")).out)
     [made] = (await home.run("token", "create", "a", "--expires", "2099-01-31", "--json")).objects()
     first, second = home.leaves("token")
     assert (first["scopes"], second["scopes"]) == (["call", "audit"], ["call", "memory"])

@@ -59,9 +59,7 @@ async def test_kill_9_under_load_loses_no_call_answer_or_memory(home, tmp_path):
 
     frames = await frames_by_kind(home)
     assert len(answered) > 100
-    assert set(trace.read_text().split()) <= {
-        frame["params"]["arguments"]["text"] for frame in frames["request"]
-    }
+    assert set(trace.read_text().split()) <= {frame["params"]["arguments"]["text"] for frame in frames["request"]}
     assert answered <= {frame["result"]["content"][0]["text"] for frame in frames["result"]}
     assert {memory_id for (memory_id,) in home.sql("SELECT id FROM memories")} >= remembered > set()
 
@@ -150,24 +148,16 @@ async def test_six_processes_starting_on_one_empty_store_keep_one_valid_order(ho
 
     lanes = await asyncio.gather(*(lane(clients[number % 3]) for number in range(100)))
     assert {call["call_id"] for call in await home.calls("--outcome", "ok")} == set(itertools.chain(*lanes))
-    assert (len(home.leaves("genesis")), len(home.leaves("namespace")), len(home.leaves("request"))) == (
-        1,
-        1,
-        1500,
-    )
+    assert (len(home.leaves("genesis")), len(home.leaves("namespace")), len(home.leaves("request"))) == (1, 1, 1500)
     assert [await proxy.stop() for proxy in proxies] == [0] * 3
     verdict = await home.verify()
     assert verdict["proven"] == verdict["size"]
 
 
 async def test_the_data_folder_is_private_and_holds_no_content_in_the_clear(home):
-    client = await (await home.serve_stdio()).client(
-        token=await home.token("tenant-MARKER", "--name", "MARKER")
-    )
+    client = await (await home.serve_stdio()).client(token=await home.token("tenant-MARKER", "--name", "MARKER"))
     await client.call("echo", text="MARKER")
     await client.call("store_memory", text="MARKER", topic="MARKER", idempotency_key="MARKER")
     assert b"marker" not in home.bytes_on_disk().lower()
     assert home.path.stat().st_mode & 0o777 == 0o700
-    assert {
-        file.stat().st_mode & 0o777 for file in [*home.path.glob("keys/*"), *home.path.glob("audit*")]
-    } == {0o600}
+    assert {file.stat().st_mode & 0o777 for file in [*home.path.glob("keys/*"), *home.path.glob("audit*")]} == {0o600}

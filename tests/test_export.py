@@ -31,11 +31,7 @@ def check(lines, key):
 
 
 async def test_a_whole_export_verifies_offline_and_needs_a_key_that_it_does_not_carry(filled, tmp_path):
-    path, key, nowhere = (
-        tmp_path / "log.jsonl",
-        await key_of(filled),
-        {"MCP_AUDIT_HOME": str(tmp_path / "none")},
-    )
+    path, key, nowhere = (tmp_path / "log.jsonl", await key_of(filled), {"MCP_AUDIT_HOME": str(tmp_path / "none")})
     await filled.run("export", "--output", path)
     assert "payload" not in path.read_text().split("\n", 1)[1]
     assert (await filled.run("verify", path, "--key", key, env=nowhere)).out.startswith("intact")
@@ -43,14 +39,10 @@ async def test_a_whole_export_verifies_offline_and_needs_a_key_that_it_does_not_
     await filled.run("verify", path, "--key", SigningKey.generate().verifier, status=1)
     await filled.run("verify", path, "--key", "nonsense", status=2)
     await filled.run("verify", tmp_path / "missing", "--key", key, status=2)
-    await filled.run(
-        "verify", "-", "--key", key, stdin=b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n")
-    )
+    await filled.run("verify", "-", "--key", key, stdin=b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
     assert (
         "UTF-16"
-        in (
-            await filled.run("verify", "-", "--key", key, stdin=path.read_text().encode("utf-16"), status=2)
-        ).err
+        in (await filled.run("verify", "-", "--key", key, stdin=path.read_text().encode("utf-16"), status=2)).err
     )
 
 
@@ -73,9 +65,7 @@ async def test_each_way_of_altering_an_export_is_caught(filled, options):
     shifted = {"salt": b64encode(salt + payload[:1]).decode(), "payload": b64encode(payload[1:]).decode()}
     for replacement in [
         victim | {"leaf": victim["leaf"].replace('"upstream":"main"', '"upstream":"mean"')},
-        victim | {"leaf": victim["leaf"].replace('"v":1', '"v":2')}
-        if not options
-        else victim | {"leaf": "{}"},
+        victim | {"leaf": victim["leaf"].replace('"v":1', '"v":2')} if not options else victim | {"leaf": "{}"},
         victim | {"payload": b64encode(payload + b" ").decode()},
         victim | shifted,
         {"index": victim["index"], "leaf": victim["leaf"]},
@@ -127,10 +117,7 @@ def signed(*extras):
         tree.append(hashed := merkle.leaf_hash(leaf.encode()))
         lines.append({"index": index, "leaf": leaf})
         prev = hashed.hex()
-    header, note = (
-        {"format": 1, "origin": key.verifier.origin, "filter": None},
-        key.sign(tree.size, tree.root()).note,
-    )
+    header, note = ({"format": 1, "origin": key.verifier.origin, "filter": None}, key.sign(tree.size, tree.root()).note)
     return [header, *lines, {"checkpoint": note.decode()}], str(key.verifier)
 
 
@@ -141,9 +128,7 @@ def test_unknown_kinds_and_fields_verify_and_an_unknown_version_cannot_be_checke
     assert not isinstance(caught.value, Tampered)
 
 
-@pytest.mark.parametrize(
-    "fault", [{"time": 4}, {"prev": None}, {"index": 7}, {"ns": "new"}, {"pad": "x" * 65_535}]
-)
+@pytest.mark.parametrize("fault", [{"time": 4}, {"prev": None}, {"index": 7}, {"ns": "new"}, {"pad": "x" * 65_535}])
 def test_a_signed_log_must_still_follow_the_rules(fault):
     with pytest.raises(Tampered):
         check(*signed({"kind": "x"} | fault))
@@ -160,21 +145,14 @@ async def test_gos_verifier_accepts_our_checkpoints_and_proofs(sample, filled, t
         "CGO_ENABLED": "0",
     }
     subprocess.run(
-        [go, "build", "-o", tmp_path / "verifier", ROOT / "tests/verifier/main.go"],
-        env=environment,
-        check=True,
+        [go, "build", "-o", tmp_path / "verifier", ROOT / "tests/verifier/main.go"], env=environment, check=True
     )
     key = await key_of(filled)
 
     def go_says(text):
-        return subprocess.run(
-            [tmp_path / "verifier", key], input=text, capture_output=True, text=True
-        ).stdout.split()
+        return subprocess.run([tmp_path / "verifier", key], input=text, capture_output=True, text=True).stdout.split()
 
-    whole, partial = (
-        (await filled.run("export")).out,
-        (await filled.run("export", "--namespace", "carol")).out,
-    )
+    whole, partial = ((await filled.run("export")).out, (await filled.run("export", "--namespace", "carol")).out)
     old = (sample / "earlier/checkpoints/latest").read_text()
     async with open_folder(filled.path) as folder:
         proof = await proofs.consistency_proof(folder.database, int(old.split("\n")[1]), len(filled.leaves()))
@@ -192,9 +170,7 @@ async def test_the_verifier_in_the_docs_checks_the_worked_example_and_a_real_exp
 
     def accepts(text, key):
         return (
-            subprocess.run(
-                [sys.executable, "-c", script, key], input=text.encode(), capture_output=True
-            ).returncode
+            subprocess.run([sys.executable, "-c", script, key], input=text.encode(), capture_output=True).returncode
             == 0
         )
 

@@ -57,9 +57,7 @@ async def test_time_never_decreases_when_the_clock_does(home, monkeypatch):
 
 async def test_a_full_queue_refuses_new_calls_and_still_takes_results(home):
     async with opened(home) as log:
-        queued = [
-            log.ledger.append(Record(log.namespaces.system, "test")) for _ in range(writer.MAX_QUEUED_RECORDS)
-        ]
+        queued = [log.ledger.append(Record(log.namespaces.system, "test")) for _ in range(writer.MAX_QUEUED_RECORDS)]
         with pytest.raises(StoreError, match="full"):
             log.ledger.check_room()
         await asyncio.gather(*queued, log.ledger.append(Record(log.namespaces.system, "test")))
@@ -94,10 +92,7 @@ async def test_migrations_run_once_keep_rows_are_recorded_and_are_never_undone(h
         ("notes", 1),
         ("notes", 2),
     ]
-    for migrations, reason in (
-        ([first, second, ["DROP TABLE notes", "NONSENSE"]], "syntax"),
-        ([first], "version 2"),
-    ):
+    for migrations, reason in (([first, second, ["DROP TABLE notes", "NONSENSE"]], "syntax"), ([first], "version 2")):
         with pytest.raises(StoreError, match=reason):
             await opened(home, {"notes": migrations}).__aenter__()
     assert home.sql("SELECT * FROM notes") == [("kept", None)]

@@ -19,9 +19,7 @@ async def client(proxy):
 
 
 async def found(client, query, **options):
-    return [
-        result["text"] for result in (await client.data("search_memories", query=query, **options))["results"]
-    ]
+    return [result["text"] for result in (await client.data("search_memories", query=query, **options))["results"]]
 
 
 async def store(client, *texts):
@@ -35,15 +33,11 @@ async def test_the_tools_have_flat_described_schemas(client):
     assert not any(word in json.dumps(tools) for word in ("$ref", "anyOf", "null"))
     for tool in tools:
         jsonschema.Draft202012Validator.check_schema(tool["inputSchema"])
-        assert all(
-            field["description"] and field["type"] for field in tool["inputSchema"]["properties"].values()
-        )
+        assert all(field["description"] and field["type"] for field in tool["inputSchema"]["properties"].values())
 
 
 async def test_results_have_the_shapes_that_existing_clients_read(client):
-    answer = await client.call(
-        "store_memory", text="Ada prefers tabs", topic="style", session_id="s", agent_id="a"
-    )
+    answer = await client.call("store_memory", text="Ada prefers tabs", topic="style", session_id="s", agent_id="a")
     envelope = answer.result["structuredContent"]
     assert (json.loads(answer.text), envelope["status"], envelope["error"]) == (envelope, "ok", None)
     memory_id = envelope["data"]["job_id"]
@@ -56,11 +50,7 @@ async def test_results_have_the_shapes_that_existing_clients_read(client):
         "decay_score": 1,
     }.items() <= result.items()
     assert {"text", "importance", "created_at"} <= result.keys()
-    assert await client.data("get_memory_stats") == {
-        "by_type": {"fact": 1},
-        "total": 1,
-        "pending_extractions": 0,
-    }
+    assert await client.data("get_memory_stats") == {"by_type": {"fact": 1}, "total": 1, "pending_extractions": 0}
     assert await client.data("delete_memory", memory_id=memory_id) == {"deleted": memory_id}
     again = (await client.call("delete_memory", memory_id=memory_id)).result
     assert (again["isError"], again["structuredContent"]["code"]) == (True, "MEMORY_NOT_FOUND")
@@ -77,9 +67,7 @@ async def test_search_stems_folds_and_ranks_by_rare_words(client):
         "मुझे चाय पसंद है",
     ]
     await store(client, *texts, "We use the staging cluster", "To be or not")
-    for query, text in zip(
-        ["RUNS", "cafe zurich", "東京", "do we use c++?", "c#", "चाय"], texts, strict=True
-    ):
+    for query, text in zip(["RUNS", "cafe zurich", "東京", "do we use c++?", "c#", "चाय"], texts, strict=True):
         assert (await found(client, query))[0] == text
     assert await found(client, "to be") == ["To be or not"]
     for query in ("", '" OR 1=1 --', "* NEAR( {x}", "absent"):
@@ -116,9 +104,7 @@ async def test_nothing_crosses_namespaces_not_even_a_score(proxy, client):
     bob = await proxy.client("bob")
     secret, _ = await store(client, "the launch code", "a launch")
     before = await scores()
-    stored = await asyncio.gather(
-        *(one.data("store_memory", text="x", idempotency_key="k") for one in (bob, bob, bob))
-    )
+    stored = await asyncio.gather(*(one.data("store_memory", text="x", idempotency_key="k") for one in (bob, bob, bob)))
     assert sorted((data["queued"], data.get("cached")) for data in stored) == [
         (False, True),
         (False, True),

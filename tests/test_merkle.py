@@ -46,9 +46,7 @@ def test_the_196_published_vectors():
         assert holds != case["wantErr"], case
     for case in vectors["consistency"]:
         proof = [b64decode(hashed) for hashed in case["proof"] or ()]
-        holds = merkle.extends(
-            b64decode(case["root2"]), case["size2"], b64decode(case["root1"]), case["size1"], proof
-        )
+        holds = merkle.extends(b64decode(case["root2"]), case["size2"], b64decode(case["root1"]), case["size1"], proof)
         assert holds != case["wantErr"], case
 
 
@@ -65,16 +63,12 @@ def test_every_small_proof_holds_and_every_corruption_of_it_fails(size):
     for index in range(size):
         proof = [root(*span) for span in merkle.inclusion_spans(index, size)]
         assert merkle.includes(root(0, size), size, index, HASHES[index], proof)
-        assert not any(
-            merkle.includes(root(0, size), size, index, HASHES[index], bad) for bad in corruptions(proof)
-        )
+        assert not any(merkle.includes(root(0, size), size, index, HASHES[index], bad) for bad in corruptions(proof))
         old = index + 1
         proof = [root(*span) for span in merkle.consistency_spans(old, size)]
         assert merkle.extends(root(0, size), size, root(0, old), old, proof)
         assert not merkle.extends(root(0, size), size, HASHES[-1], old, proof)
-        assert not any(
-            merkle.extends(root(0, size), size, root(0, old), old, bad) for bad in corruptions(proof)
-        )
+        assert not any(merkle.extends(root(0, size), size, root(0, old), old, bad) for bad in corruptions(proof))
 
 
 def test_no_byte_of_a_checkpoint_can_change():

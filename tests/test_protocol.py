@@ -11,9 +11,7 @@ from mcp_audit_proxy.protocol import frames, headers, splice, sse
 from mcp_audit_proxy.protocol.lines import LineSplitter, Overlong
 
 keys = st.text('abé"\\ {}', max_size=3)
-texts = st.lists(st.sampled_from(["\ud83d", "\ude00", "\\", "ud83d", '"', "a", "😀", "}"]), max_size=5).map(
-    "".join
-)
+texts = st.lists(st.sampled_from(["\ud83d", "\ude00", "\\", "ud83d", '"', "a", "😀", "}"]), max_size=5).map("".join)
 values = st.recursive(
     st.none() | st.booleans() | st.integers(-(10**25), 10**25) | texts,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
@@ -68,9 +66,7 @@ def test_what_is_not_a_frame_is_refused_with_a_valid_error(raw):
     assert json.loads(frames.error_frame(refusal.raw_id, refusal.code, str(refusal)))["error"]["code"] < 0
 
 
-@pytest.mark.parametrize(
-    "raw_id", [b"0", b"-0", b"1.50", b'"\\u0041"', b'"\\ud83d"', b"18446744073709551617"]
-)
+@pytest.mark.parametrize("raw_id", [b"0", b"-0", b"1.50", b'"\\u0041"', b'"\\ud83d"', b"18446744073709551617"])
 def test_an_id_keeps_its_spelling(raw_id):
     assert frames.parse(b'{"jsonrpc":"2.0","id":%b,"method":"ping"}' % raw_id).raw_id == raw_id
 
@@ -100,10 +96,7 @@ def test_events_are_the_same_wherever_the_stream_is_split(newline):
 
 
 def test_an_event_with_new_data_keeps_its_other_lines():
-    assert (
-        sse.Event(b"id: 3\r\n: c\r\ndata: a\r\n\r\n").with_data(b"x\ny")
-        == b"id: 3\n: c\ndata: x\ndata: y\n\n"
-    )
+    assert sse.Event(b"id: 3\r\n: c\r\ndata: a\r\n\r\n").with_data(b"x\ny") == b"id: 3\n: c\ndata: x\ndata: y\n\n"
 
 
 def test_an_endless_event_is_refused_at_the_limit():
@@ -118,16 +111,8 @@ def test_lines_past_the_limit_cost_only_themselves(lengths, cuts, crlf):
     lines = [bytes([97 + number]) * length for number, length in enumerate(lengths)]
     data = b"".join(line + (b"\r\n" if crlf else b"\n") for line in lines)
     splitter = LineSplitter(400)
-    found = [
-        item
-        for piece in in_pieces(data, [min(cut, len(data)) for cut in cuts])
-        for item in splitter.feed(piece)
-    ]
-    whole = [
-        item.ends[:1] if isinstance(item, Overlong) else item
-        for item in found
-        if getattr(item, "complete", True)
-    ]
+    found = [item for piece in in_pieces(data, [min(cut, len(data)) for cut in cuts]) for item in splitter.feed(piece)]
+    whole = [item.ends[:1] if isinstance(item, Overlong) else item for item in found if getattr(item, "complete", True)]
     assert whole == [line if len(line) <= 400 else line[:1] for line in lines]
 
 

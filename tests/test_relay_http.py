@@ -29,10 +29,7 @@ async def test_digits_and_lone_surrogates_are_the_same_everywhere(home, upstream
     answer = await (await proxy.client()).send(sent % NUMBERS)
     assert (answer.body, answer.headers["X-Vendor"]) == (answered, "kept")
     assert upstream.received()[0].body == sent % (NUMBERS + b',"_meta":{"mcp-audit-proxy/namespace":"alice"}')
-    assert [record["frame"].encode() for record in await home.records(answer.call_id)] == [
-        sent % NUMBERS,
-        answered,
-    ]
+    assert [record["frame"].encode() for record in await home.records(answer.call_id)] == [sent % NUMBERS, answered]
     assert await home.outcomes() == ["ok"]
 
 
@@ -74,20 +71,13 @@ async def test_the_namespace_replaces_the_clients_and_leaves_its_neighbours(home
         "Mcp-Param-Region": "eu",
         "Cookie": "a=b",
     }
-    meta = {
-        "traceparent": f"00-{'a' * 32}-{'b' * 16}-01",
-        "com.vendor/x": [1],
-        "mcp-audit-proxy/namespace": "bob",
-    }
+    meta = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "com.vendor/x": [1], "mcp-audit-proxy/namespace": "bob"}
     answer = await client.call("echo", meta=meta)
     await client.request("tools/list", {"_meta": meta})
     for seen in (upstream.received()[0], upstream.received("tools/list")[0]):
         assert seen.frame["params"]["_meta"] == meta | {"mcp-audit-proxy/namespace": "agent:révi/1"}
         assert seen.headers.getall("X-Audit-Namespace") == ["agent%3Ar%C3%A9vi%2F1"]
-        assert (seen.headers["Mcp-Param-Region"], seen.headers["Host"]) == (
-            "eu",
-            f"127.0.0.1:{upstream.port}",
-        )
+        assert (seen.headers["Mcp-Param-Region"], seen.headers["Host"]) == ("eu", f"127.0.0.1:{upstream.port}")
         assert not {"x_audit_namespace", "cookie"} & {name.lower() for name in seen.headers}
     assert (await home.records(answer.call_id))[0]["context"]["trace"] == "a" * 32
 
@@ -127,22 +117,16 @@ async def test_ids_retries_comments_and_empty_events_are_kept(upstream, proxy):
 
     client = proxy.bare_client(await proxy.home.token())
     answer = await client.request("initialize", {"protocolVersion": "2025-11-25"})
-    assert answer.body == opening + event(
-        {"jsonrpc": "2.0", "id": 1, "result": {"capabilities": {"tools": {}}}}, id=2
-    )
+    assert answer.body == opening + event({"jsonrpc": "2.0", "id": 1, "result": {"capabilities": {"tools": {}}}}, id=2)
 
 
 @pytest.mark.parametrize("sessions", [True, False])
-async def test_an_elicitation_in_mid_call_is_answered_and_recorded_with_its_call(
-    home, upstream, proxy, sessions
-):
+async def test_an_elicitation_in_mid_call_is_answered_and_recorded_with_its_call(home, upstream, proxy, sessions):
     upstream.sessions = sessions
 
     @upstream.on("tools/call")
     async def _(seen):
-        response = await seen.stream(
-            event({"jsonrpc": "2.0", "id": 0, "method": "elicitation/create", "params": {}})
-        )
+        response = await seen.stream(event({"jsonrpc": "2.0", "id": 0, "method": "elicitation/create", "params": {}}))
         [reply] = await eventually(lambda: upstream.received("POST"))
         await response.write(event(seen.result(text_result(reply.frame["result"]["name"]))))
         return response
@@ -176,11 +160,7 @@ async def test_a_result_on_a_resumed_stream_is_recorded_once_as_the_result_and_a
     assert (await stranger.send(None, {"Last-Event-ID": "e1"}, "GET")).frames == []
     for _ in range(2):
         assert (await client.send(None, {"Last-Event-ID": "e1"}, "GET")).text == "late"
-    assert [record["leaf"]["kind"] for record in await home.records(answer.call_id)] == [
-        "request",
-        "result",
-        "message",
-    ]
+    assert [record["leaf"]["kind"] for record in await home.records(answer.call_id)] == ["request", "result", "message"]
     assert await home.outcomes() == ["ok"]
 
 
@@ -194,9 +174,7 @@ async def test_a_call_whose_stream_is_never_resumed_becomes_unknown(home, upstre
 
 
 @pytest.mark.parametrize(("modern", "outcome", "finished"), [(False, "ok", True), (True, "cancelled", False)])
-async def test_leaving_cancels_a_modern_call_and_not_a_legacy_one(
-    home, upstream, proxy, modern, outcome, finished
-):
+async def test_leaving_cancels_a_modern_call_and_not_a_legacy_one(home, upstream, proxy, modern, outcome, finished):
     ends = []
 
     @upstream.on("tools/call")
@@ -290,9 +268,7 @@ async def test_an_ambiguous_or_oversized_result_is_withheld(home, upstream, stre
     assert await home.outcomes() == ["unknown", "unknown"]
 
 
-async def test_an_upstreams_401_redirect_or_absence_is_a_gateway_error_that_names_no_host(
-    home, upstream, proxy
-):
+async def test_an_upstreams_401_redirect_or_absence_is_a_gateway_error_that_names_no_host(home, upstream, proxy):
     @upstream.on("tools/call")
     async def _(seen):
         headers = {"WWW-Authenticate": "Bearer", "Location": f"{upstream.url}/inside"}
@@ -314,9 +290,7 @@ async def test_a_timeout_gives_an_error_with_the_requests_id_and_unknown(home, u
     async def _(seen):
         await asyncio.Event().wait()
 
-    answer = await (await (await home.serve("--timeout", "0.5", upstream.url)).client()).call(
-        "echo", id="slow"
-    )
+    answer = await (await (await home.serve("--timeout", "0.5", upstream.url)).client()).call("echo", id="slow")
     assert answer.frames[0]["id"] == "slow"
     assert "0.5 s" in answer.error["message"]
     assert await home.outcomes() == ["unknown"]
@@ -349,9 +323,7 @@ async def test_request_state_goes_back_as_it_came_and_only_from_its_namespace(ho
     @upstream.on("tools/call")
     async def _(seen):
         state = seen.frame["params"].get("requestState")
-        return seen.reply(
-            text_result(state) if state else {"resultType": "input_required", "requestState": 'a.b"é'}
-        )
+        return seen.reply(text_result(state) if state else {"resultType": "input_required", "requestState": 'a.b"é'})
 
     alice, bob = await proxy.client(modern=True), await proxy.client("bob", modern=True)
     first = await alice.call("echo")
@@ -376,11 +348,7 @@ async def test_unknown_methods_are_relayed_and_recorded_without_their_names_in_a
     assert b"chosen" not in home.bytes_on_disk()
     assert home.leaves()[-1]["tool"] == "echo"
     found = await home.calls("--session", "chosen-label")
-    assert [call["tool"] or call["method"] for call in found] == [
-        "vendor/chosen-method",
-        "chosen-tool",
-        "echo",
-    ]
+    assert [call["tool"] or call["method"] for call in found] == ["vendor/chosen-method", "chosen-tool", "echo"]
     assert len(home.leaves("message")) == 1
 
 

@@ -18,9 +18,7 @@ async def about(client):
 
 
 async def history(client, method):
-    return [
-        frame for frame in json.loads((await client.call("history")).text) if frame.get("method") == method
-    ]
+    return [frame for frame in json.loads((await client.call("history")).text) if frame.get("method") == method]
 
 
 async def test_values_keep_their_bytes_though_the_frame_must_fit_on_one_line(home):
@@ -39,14 +37,9 @@ async def test_long_lines_arrive_and_one_past_the_limit_fails_alone(home, id_las
     client = await (await home.serve_stdio()).client()
     for size in (65_537, 5 << 20):
         answer = await client.call("big", size=size, id_last=id_last)
-        assert (len(answer.text), answer.headers["Content-Type"]) == (
-            pytest.approx(size, abs=99),
-            "application/json",
-        )
+        assert (len(answer.text), answer.headers["Content-Type"]) == (pytest.approx(size, abs=99), "application/json")
     bystander = asyncio.create_task(client.call("echo", text="unharmed", seconds=2))
-    assert (
-        "max_frame_bytes" in (await client.call("big", size=(32 << 20) + 1, id_last=id_last)).error["message"]
-    )
+    assert "max_frame_bytes" in (await client.call("big", size=(32 << 20) + 1, id_last=id_last)).error["message"]
     assert (await bystander).text == "unharmed"
     assert len((await client.call("echo", text="y" * (5 << 20))).text) == 5 << 20
     assert sorted(await home.outcomes()) == ["ok"] * 4 + ["unknown"]
@@ -64,9 +57,7 @@ async def test_an_unreadable_answer_fails_its_call_at_once(home, result):
 async def test_equal_ids_answered_in_reverse_reach_their_own_clients_and_records(home, modern):
     proxy = await home.serve_stdio()
     clients = [await proxy.client(namespace, modern=modern) for namespace in ("alice", "alice", "bob")]
-    calls = (
-        client.call("echo", id=0, text=f"for {n}", seconds=0.9 - n * 0.3) for n, client in enumerate(clients)
-    )
+    calls = (client.call("echo", id=0, text=f"for {n}", seconds=0.9 - n * 0.3) for n, client in enumerate(clients))
     for n, answer in enumerate(await asyncio.gather(*calls)):
         assert (answer.frames[0]["id"], answer.text) == (0, f"for {n}")
         assert all(f"for {n}" in record["frame"] for record in await home.records(answer.call_id))
@@ -77,9 +68,7 @@ async def test_equal_ids_answered_in_reverse_reach_their_own_clients_and_records
 async def test_clients_with_one_progress_token_see_only_their_own_progress(home, modern):
     proxy = await home.serve_stdio()
     clients = [await proxy.client(modern=modern) for _ in range(2)]
-    calls = (
-        client.call("progress", meta={"progressToken": "t"}, text=str(n)) for n, client in enumerate(clients)
-    )
+    calls = (client.call("progress", meta={"progressToken": "t"}, text=str(n)) for n, client in enumerate(clients))
     for n, answer in enumerate(await asyncio.gather(*calls)):
         expected = [{"progressToken": "t", "progress": step, "message": str(n)} for step in (1, 2)]
         assert [frame["params"] for frame in answer.frames[:-1]] == expected
@@ -112,11 +101,7 @@ async def test_the_late_answer_to_a_call_that_timed_out_becomes_its_outcome(home
     client = await (await home.serve_stdio("--timeout", "1.5")).client()
     answer = await client.call("echo", text="late", seconds=2)
     assert await home.has_outcomes("ok")
-    assert [record["leaf"].get("outcome") for record in await home.records(answer.call_id)] == [
-        None,
-        "unknown",
-        "ok",
-    ]
+    assert [record["leaf"].get("outcome") for record in await home.records(answer.call_id)] == [None, "unknown", "ok"]
 
 
 async def test_a_client_that_can_be_questioned_has_a_child_of_its_own(home):
@@ -141,9 +126,7 @@ async def test_a_child_is_initialized_once_for_a_namespace_and_version(home, opt
     clients = [await proxy.client(version=version) for version in ("2025-11-25", "2025-11-25", "2025-06-18")]
     assert [client.welcome.result["protocolVersion"] for client in clients] == [c.version for c in clients]
     assert (
-        len(await history(clients[1], "initialize"))
-        == len(await history(clients[1], "notifications/initialized"))
-        == 1
+        len(await history(clients[1], "initialize")) == len(await history(clients[1], "notifications/initialized")) == 1
     )
     assert len(proxy.children()) == children
 
@@ -174,9 +157,7 @@ async def test_one_sessions_subscriptions_and_log_level_do_not_undo_anothers(hom
     assert await history(stays, "resources/unsubscribe") == []
     assert (await history(stays, "logging/setLevel"))[-1]["params"] == {"level": "debug"}
     async with stays.listen() as response:
-        updated = await leaves.call(
-            "notify", method="notifications/resources/updated", params={"uri": "file:///a"}
-        )
+        updated = await leaves.call("notify", method="notifications/resources/updated", params={"uri": "file:///a"})
         assert (await next_frame(response))["params"] == {"uri": "file:///a"}
     logged = await leaves.call("notify", method="notifications/message", params={"level": "info"})
     assert len(updated.frames) == len(logged.frames) == 1
@@ -218,9 +199,7 @@ async def test_an_idle_child_expires_and_its_session_lives_on(home):
 async def test_a_busy_child_is_never_taken_to_make_room(home):
     proxy = await home.serve_stdio(env={"MCP_AUDIT_MAX_CHILDREN": "1"})
     alice, bob = await proxy.client(modern=True), await proxy.client("bob", modern=True)
-    async with alice.stream(
-        alice.call_frame("progress", meta={"progressToken": 1}, text="a", seconds=0.5)
-    ) as response:
+    async with alice.stream(alice.call_frame("progress", meta={"progressToken": 1}, text="a", seconds=0.5)) as response:
         assert (await bob.call("echo")).status == 503
         assert b'"result"' in await response.read()
     assert (await bob.call("echo", text="now")).text == "now"
@@ -237,14 +216,10 @@ async def test_a_banner_and_a_flood_on_stderr_are_logged_under_the_upstreams_nam
 
 async def test_a_child_gets_its_namespace_and_nothing_else_of_the_environment(home, tmp_path):
     options = ("--env", "PASSED", "--env", "ROOT=/r/${namespace}", "--cwd", tmp_path / "data/${namespace}")
-    proxy = await home.serve_stdio(
-        *options, flags=["${namespace}"], env={"PASSED": "yes", "CLOUD_SECRET": "s"}
-    )
+    proxy = await home.serve_stdio(*options, flags=["${namespace}"], env={"PASSED": "yes", "CLOUD_SECRET": "s"})
     alice, dots = await about(await proxy.client()), await about(await proxy.client(".."))
     assert (alice["cwd"], alice["argv"]) == (str(tmp_path / "data/alice"), ["alice"])
-    assert {"PASSED": "yes", "ROOT": "/r/alice", "MCP_AUDIT_NAMESPACE": "alice"}.items() <= alice[
-        "env"
-    ].items()
+    assert {"PASSED": "yes", "ROOT": "/r/alice", "MCP_AUDIT_NAMESPACE": "alice"}.items() <= alice["env"].items()
     assert not {"CLOUD_SECRET", "MCP_AUDIT_HOME"} & alice["env"].keys()
     assert dots["cwd"].startswith(str(tmp_path / "data/_"))
     assert dots["env"]["MCP_AUDIT_NAMESPACE"] == ".."
@@ -262,13 +237,8 @@ async def test_a_modern_request_to_a_legacy_server_gets_the_400_that_makes_clien
 
 async def test_a_server_that_cannot_start_is_explained_without_its_paths(home):
     proxy = await home.serve("--", "sh", "-c", "echo /secret/path >&2; exit 7")
-    answer = await proxy.bare_client(await home.token()).request(
-        "initialize", {"protocolVersion": "2025-11-25"}
-    )
-    assert (answer.status, answer.error["message"]) == (
-        502,
-        'upstream "main" exited with status 7 before it was ready',
-    )
+    answer = await proxy.bare_client(await home.token()).request("initialize", {"protocolVersion": "2025-11-25"})
+    assert (answer.status, answer.error["message"]) == (502, 'upstream "main" exited with status 7 before it was ready')
     assert "/secret/path" in proxy.log.read_text()
 
 

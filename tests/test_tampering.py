@@ -41,9 +41,7 @@ def tables(home):
 def changes(value):
     if isinstance(value, bytes):
         return [value[:-2] + bytes([value[-2] ^ 1]) + value[-1:], "text", None]
-    return (
-        [value + 100_000, "text", None] if isinstance(value, int) else [f"{value}x", None] if value else [7]
-    )
+    return [value + 100_000, "text", None] if isinstance(value, int) else [f"{value}x", None] if value else [7]
 
 
 def recompute(home, index, edit):
@@ -60,10 +58,7 @@ def recompute(home, index, edit):
 
 async def test_an_untouched_store_is_intact_and_says_how_far_its_end_is_proven(filled):
     verdict, size = await filled.verify(), len(filled.leaves())
-    assert (verdict["status"], verdict["records"], verdict["payloads"], verdict["proven"]) == (
-        "intact",
-        *[size] * 3,
-    )
+    assert (verdict["status"], verdict["records"], verdict["payloads"], verdict["proven"]) == ("intact", *[size] * 3)
     shutil.rmtree(filled.path / "checkpoints")
     assert "The end is unproven" in (await filled.run("verify")).out
 
@@ -91,9 +86,7 @@ async def test_an_edit_to_any_column_of_any_table_is_caught(sample, filled):
 async def test_a_deleted_row_and_an_emptied_or_dropped_table_are_caught(sample, filled):
     for file, table, _, key in list(tables(filled)):
         one = f"DELETE FROM {table} WHERE ({key}) = (SELECT {key} FROM {table} ORDER BY {key} DESC LIMIT 1)"
-        for statement in (one, f"DELETE FROM {table}", f"DROP TABLE {table}")[
-            : 3 if file == "audit.db" else 2
-        ]:
+        for statement in (one, f"DELETE FROM {table}", f"DROP TABLE {table}")[: 3 if file == "audit.db" else 2]:
             filled.sql(statement, file=file)
             assert await caught(filled), statement
             restore(sample, filled)
@@ -114,10 +107,7 @@ async def test_every_field_of_a_leaf_is_protected_and_the_record_named(sample, f
         ("DELETE FROM records WHERE idx = 100", 100),
         ("DELETE FROM records WHERE idx >= 600", 600),
         ("DELETE FROM records", 0),
-        (
-            "DELETE FROM records; DELETE FROM head; DELETE FROM nodes; DELETE FROM chains; DELETE FROM namespaces",
-            0,
-        ),
+        ("DELETE FROM records; DELETE FROM head; DELETE FROM nodes; DELETE FROM chains; DELETE FROM namespaces", 0),
         (
             "UPDATE records SET idx = -idx WHERE idx IN (100, 101); UPDATE records SET idx = 201 + idx WHERE idx < 0",
             100,
@@ -142,9 +132,7 @@ async def test_a_namespace_that_vanishes_whole_is_caught(filled):
 
 
 async def test_a_planted_token_or_an_undone_revocation_is_caught(sample, filled):
-    filled.sql(
-        "INSERT INTO tokens SELECT 'new', 'hash', ns, 'admin', created, NULL, NULL, sealed FROM tokens LIMIT 1"
-    )
+    filled.sql("INSERT INTO tokens SELECT 'new', 'hash', ns, 'admin', created, NULL, NULL, sealed FROM tokens LIMIT 1")
     assert "no record accounts for" in str(await caught(filled))
     restore(sample, filled)
     filled.sql("UPDATE tokens SET revoked = NULL")
@@ -239,9 +227,7 @@ async def test_the_query_index_can_be_thrown_away(sample, filled):
     calls = await filled.calls()
     (filled.path / "audit.db-index").unlink()
     assert await filled.calls() == calls
-    filled.sql(
-        "UPDATE indexed SET last_mac = x'00'; UPDATE calls SET outcome = 'denied'", file="audit.db-index"
-    )
+    filled.sql("UPDATE indexed SET last_mac = x'00'; UPDATE calls SET outcome = 'denied'", file="audit.db-index")
     assert await filled.calls() == calls
     assert (await filled.verify())["status"] == "intact"
 

@@ -61,15 +61,10 @@ class MemoryChecker:
         await self._subtract_index(reader, sums)
         for seq, remainder in sums.items():
             if remainder:
-                raise Tampered(
-                    'its rows in the table "memory_terms" are missing or were altered', records.get(seq)
-                )
+                raise Tampered('its rows in the table "memory_terms" are missing or were altered', records.get(seq))
 
     async def _subtract_index(self, reader: Reader, sums: Counter[Any]) -> None:
-        select, order = (
-            "SELECT term, memory, count, length FROM memory_terms",
-            f"ORDER BY 1, 2 LIMIT {_TERMS_PAGE}",
-        )
+        select, order = ("SELECT term, memory, count, length FROM memory_terms", f"ORDER BY 1, 2 LIMIT {_TERMS_PAGE}")
         page = await reader.fetch(f"{select} {order}")
         while page:
             for term, seq, count, length in page:

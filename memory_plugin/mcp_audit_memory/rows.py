@@ -57,9 +57,7 @@ class Memory:
 
 
 def row_hash(fixed_columns: Sequence[Any]) -> str:
-    return sha256(
-        msgspec.json.encode([c.hex() if isinstance(c, bytes) else c for c in fixed_columns])
-    ).hexdigest()
+    return sha256(msgspec.json.encode([c.hex() if isinstance(c, bytes) else c for c in fixed_columns])).hexdigest()
 
 
 def term_hash(namespace: Namespace, term: str) -> int:
@@ -71,9 +69,7 @@ def count_terms(namespace: Namespace, content: Content) -> dict[int, int]:
     return {term_hash(namespace, term): count for term, count in counts.items()}
 
 
-async def add(
-    context: Context, content: Content, counts: dict[int, int], key: str | None
-) -> tuple[str, bool]:
+async def add(context: Context, content: Content, counts: dict[int, int], key: str | None) -> tuple[str, bool]:
     """Return the memory's id, and whether it is new: False if this idempotency key had been used."""
     namespace, memory_id, length = context.namespace, os.urandom(16).hex(), sum(counts.values())
     idempotency = namespace.mac(b"memory key\0" + key.encode()).hex() if key else None
@@ -90,20 +86,8 @@ async def add(
         )
         if earlier:
             return earlier, False
-        row = (
-            seq,
-            memory_id,
-            namespace.id,
-            idempotency,
-            "fact",
-            time.time_ns() // 1000,
-            length,
-            packed,
-            sealed,
-        )
-        transaction.execute(
-            f"INSERT INTO memories ({FIXED_COLUMNS}, accesses) VALUES ({'?, ' * len(row)}0)", *row
-        )
+        row = (seq, memory_id, namespace.id, idempotency, "fact", time.time_ns() // 1000, length, packed, sealed)
+        transaction.execute(f"INSERT INTO memories ({FIXED_COLUMNS}, accesses) VALUES ({'?, ' * len(row)}0)", *row)
         transaction.insert("memory_terms", [(term, seq, count, length) for term, count in counts.items()])
         transaction.record("store", {"memory": memory_id, "row": row_hash(row)}, plain)
         return memory_id, True
@@ -159,7 +143,5 @@ async def select(context: Context, clause: str, *params: Any) -> list[Memory]:
 
 async def count_by_type(context: Context) -> dict[str, int]:
     return dict(
-        await context.fetch(
-            "SELECT type, count(*) FROM memories WHERE ns = ? GROUP BY type", context.namespace.id
-        )
+        await context.fetch("SELECT type, count(*) FROM memories WHERE ns = ? GROUP BY type", context.namespace.id)
     )

@@ -17,16 +17,10 @@ _LONG_TEXT = 2000
 
 
 class Store(Struct):
-    text: Annotated[
-        str, Meta(max_length=MAX_TEXT_LENGTH, description="What to remember, as a full statement.")
-    ]
+    text: Annotated[str, Meta(max_length=MAX_TEXT_LENGTH, description="What to remember, as a full statement.")]
     topic: Annotated[str, Meta(max_length=500, description="A short label, such as a project's name.")] = ""
-    idempotency_key: Annotated[
-        str, Meta(max_length=500, description="A repeat with this key stores nothing.")
-    ] = ""
-    session_id: Annotated[str, Meta(max_length=500, description="The conversation that this comes from.")] = (
-        ""
-    )
+    idempotency_key: Annotated[str, Meta(max_length=500, description="A repeat with this key stores nothing.")] = ""
+    session_id: Annotated[str, Meta(max_length=500, description="The conversation that this comes from.")] = ""
     agent_id: Annotated[str, Meta(max_length=500, description="The agent that this comes from.")] = ""
 
 
@@ -34,10 +28,7 @@ async def store_memory(context: Context, given: Store) -> dict[str, Any]:
     if not given.text.strip():
         raise ToolError("INVALID_ARGUMENTS", "text is empty")
     content = Content(
-        given.text,
-        given.topic or "general",
-        session_id=given.session_id or None,
-        agent_id=given.agent_id or None,
+        given.text, given.topic or "general", session_id=given.session_id or None, agent_id=given.agent_id or None
     )
     if len(given.text) < _LONG_TEXT:
         counts = rows.count_terms(context.namespace, content)
@@ -50,24 +41,16 @@ async def store_memory(context: Context, given: Store) -> dict[str, Any]:
 class Search(Struct):
     query: Annotated[str, Meta(max_length=10_000, description="Words that the memory would contain.")]
     limit: Annotated[int, Meta(ge=1, description=f"How many results, up to {_MAX_PAGE}.")] = 20
-    recency_weight: Annotated[
-        float, Meta(ge=0, le=1, description="0 ranks by relevance alone, 1 by age.")
-    ] = 0.05
-    mmr_lambda: Annotated[
-        float, Meta(ge=0, le=1, description="Below 1, favours results unlike each other.")
-    ] = 1.0
-    score_threshold: Annotated[float, Meta(ge=0, le=1, description="Leave out results that score less.")] = (
-        0.0
-    )
+    recency_weight: Annotated[float, Meta(ge=0, le=1, description="0 ranks by relevance alone, 1 by age.")] = 0.05
+    mmr_lambda: Annotated[float, Meta(ge=0, le=1, description="Below 1, favours results unlike each other.")] = 1.0
+    score_threshold: Annotated[float, Meta(ge=0, le=1, description="Leave out results that score less.")] = 0.0
     max_tokens: Annotated[int, Meta(ge=1, description="A budget for the text of all results.")] | None = None
 
 
 async def search_memories(context: Context, given: Search) -> dict[str, Any]:
     limit = min(given.limit, _MAX_PAGE)
     matches = await search.candidates(context, given.query, limit, given.recency_weight)
-    matches = search.diversify(
-        [m for m in matches if m.score >= given.score_threshold], limit, given.mmr_lambda
-    )
+    matches = search.diversify([m for m in matches if m.score >= given.score_threshold], limit, given.mmr_lambda)
     if given.max_tokens:
         matches = search.within_budget(matches, given.max_tokens)
     if matches:
@@ -78,24 +61,15 @@ async def search_memories(context: Context, given: Search) -> dict[str, Any]:
 
 class Inspect(Struct):
     limit: Annotated[int, Meta(ge=1, description=f"How many memories, up to {_MAX_PAGE}.")] = 20
-    offset: Annotated[
-        int, Meta(ge=0, le=1 << 53, description="How many to skip: the last page's next_offset.")
-    ] = 0
+    offset: Annotated[int, Meta(ge=0, le=1 << 53, description="How many to skip: the last page's next_offset.")] = 0
 
 
 async def inspect_memories(context: Context, given: Inspect) -> dict[str, Any]:
-    page = await rows.select(
-        context, "ORDER BY seq DESC LIMIT ? OFFSET ?", min(given.limit, _MAX_PAGE), given.offset
-    )
+    page = await rows.select(context, "ORDER BY seq DESC LIMIT ? OFFSET ?", min(given.limit, _MAX_PAGE), given.offset)
     total = sum((await rows.count_by_type(context)).values())
     end = given.offset + len(page)
     memories = [_describe(memory) for memory in page]
-    return {
-        "memories": memories,
-        "total": total,
-        "has_more": end < total,
-        "next_offset": end if end < total else None,
-    }
+    return {"memories": memories, "total": total, "has_more": end < total, "next_offset": end if end < total else None}
 
 
 class Delete(Struct):
@@ -148,18 +122,10 @@ TOOLS = (
         read_only=True,
     ),
     Tool(
-        "inspect_memories",
-        "List saved memories page by page, newest first.",
-        Inspect,
-        inspect_memories,
-        read_only=True,
+        "inspect_memories", "List saved memories page by page, newest first.", Inspect, inspect_memories, read_only=True
     ),
     Tool(
-        "delete_memory",
-        "Delete a memory that is wrong or no longer wanted.",
-        Delete,
-        delete_memory,
-        destructive=True,
+        "delete_memory", "Delete a memory that is wrong or no longer wanted.", Delete, delete_memory, destructive=True
     ),
     Tool("get_memory_stats", "Count the saved memories.", Nothing, get_memory_stats, read_only=True),
 )

@@ -60,11 +60,7 @@ def load_settings(environment: Mapping[str, str], flags: Mapping[str, Any]) -> S
 
 
 def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
-    known = {
-        PREFIX + item.name.upper(): item
-        for item in msgspec.structs.fields(Settings)
-        if item.name != "upstreams"
-    }
+    known = {PREFIX + item.name.upper(): item for item in msgspec.structs.fields(Settings) if item.name != "upstreams"}
     others = (NAMESPACE_VARIABLE, TOKEN_VARIABLE, URL_VARIABLE)
     found: dict[str, Any] = {}
     for name, text in environment.items():

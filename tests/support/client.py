@@ -83,17 +83,10 @@ class Client:
         params = dict(params or {})
         if self.modern:
             params["_meta"] = MODERN_META | params.get("_meta", {})
-        return {
-            "jsonrpc": "2.0",
-            "id": next(self.ids) if id is None else id,
-            "method": method,
-            "params": params,
-        }
+        return {"jsonrpc": "2.0", "id": next(self.ids) if id is None else id, "method": method, "params": params}
 
     def call_frame(self, tool, id=None, meta=None, **arguments):
-        return self.frame(
-            "tools/call", {"name": tool, "arguments": arguments} | ({"_meta": meta} if meta else {}), id
-        )
+        return self.frame("tools/call", {"name": tool, "arguments": arguments} | ({"_meta": meta} if meta else {}), id)
 
     @asynccontextmanager
     async def stream(self, body=None, headers=None, method="POST"):
@@ -105,12 +98,8 @@ class Client:
                 if name := params.get("name") or params.get("uri") or params.get("taskId"):
                     own["Mcp-Name"] = name
             body = json.dumps(body).encode()
-        headers = {
-            name: value for name, value in (self.headers | own | (headers or {})).items() if value is not None
-        }
-        async with self.http.request(
-            method, self.url, data=body, headers=headers, allow_redirects=False
-        ) as response:
+        headers = {name: value for name, value in (self.headers | own | (headers or {})).items() if value is not None}
+        async with self.http.request(method, self.url, data=body, headers=headers, allow_redirects=False) as response:
             yield response
 
     def listen(self, headers=None):

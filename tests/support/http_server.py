@@ -52,9 +52,7 @@ class HttpServer:
 
     async def start(self, **options):
         self._server = web.Server(self._handle, handler_cancellation=True)
-        self._listener = await asyncio.get_running_loop().create_server(
-            self._server, "127.0.0.1", self.port, **options
-        )
+        self._listener = await asyncio.get_running_loop().create_server(self._server, "127.0.0.1", self.port, **options)
         self.port = self._listener.sockets[0].getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}/mcp"
         return self

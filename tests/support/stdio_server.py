@@ -50,10 +50,7 @@ def big(frame, line, size, id_last=False):
 def progress(frame, line, text, seconds=0.2):
     for step in (1, 2):
         token = frame["params"]["_meta"]["progressToken"]
-        send(
-            method="notifications/progress",
-            params={"progressToken": token, "progress": step, "message": text},
-        )
+        send(method="notifications/progress", params={"progressToken": token, "progress": step, "message": text})
         time.sleep(seconds)
     return text
 
@@ -112,22 +109,7 @@ def crash(frame, line):
 
 TOOLS = {
     tool.__name__: tool
-    for tool in (
-        echo,
-        raw,
-        verbatim,
-        big,
-        progress,
-        ask,
-        notify,
-        add_tool,
-        noisy,
-        about,
-        history,
-        note,
-        linger,
-        crash,
-    )
+    for tool in (echo, raw, verbatim, big, progress, ask, notify, add_tool, noisy, about, history, note, linger, crash)
 }
 
 
@@ -158,9 +140,7 @@ def answer(frame, line):
             return None
         result = {"content": [{"type": "text", "text": text}]}
     if modern:
-        result |= {"resultType": "complete"} | (
-            {} if "content" in result else {"ttlMs": 0, "cacheScope": "public"}
-        )
+        result |= {"resultType": "complete"} | ({} if "content" in result else {"ttlMs": 0, "cacheScope": "public"})
     return send(id=frame["id"], result=result)
 
 

@@ -73,7 +73,5 @@ class Authenticator:
 
     def _tally(self) -> None:
         if self._turned_away:
-            self._log.ledger.owe(
-                Record(self._log.namespaces.system, "tally", members({"counts": self._turned_away}))
-            )
+            self._log.ledger.owe(Record(self._log.namespaces.system, "tally", members({"counts": self._turned_away})))
             self._turned_away.clear()

@@ -12,12 +12,7 @@ class Identity:
     __slots__ = ("expires_us", "namespace", "principal", "revoked", "scopes", "token_id")
 
     def __init__(
-        self,
-        namespace: Namespace,
-        principal: str,
-        token_id: str | None,
-        scopes: frozenset[str],
-        expires_us: int | None,
+        self, namespace: Namespace, principal: str, token_id: str | None, scopes: frozenset[str], expires_us: int | None
     ) -> None:
         self.namespace = namespace
         self.principal = principal

@@ -41,20 +41,13 @@ def token_hash(secret: str) -> str:
 
 
 async def create_token(
-    log: Log,
-    namespace: str,
-    name: str,
-    scopes: Iterable[str],
-    expires_us: int | None,
-    actor: Mapping[str, Any],
+    log: Log, namespace: str, name: str, scopes: Iterable[str], expires_us: int | None, actor: Mapping[str, Any]
 ) -> tuple[Token, str]:
     """Return the token and its secret, which cannot be had again."""
     check_name(name, "a token's name")
     wanted = set(scopes)
     if not wanted or not wanted <= set(SCOPES):
-        raise ProxyError(
-            f'unknown scope "{min(wanted - set(SCOPES), default="")}"', f"choose from {', '.join(SCOPES)}"
-        )
+        raise ProxyError(f'unknown scope "{min(wanted - set(SCOPES), default="")}"', f"choose from {', '.join(SCOPES)}")
     granted = tuple(scope for scope in SCOPES if scope in wanted)
     secret = TOKEN_PREFIX + secrets.token_urlsafe(32)
     token_id, hashed, now_us = os.urandom(6).hex(), token_hash(secret), time.time_ns() // 1000
@@ -62,16 +55,8 @@ async def create_token(
     async def create(change: Change) -> Token:
         owner = await log.namespaces.ensure(change, namespace, actor)
         sealed = owner.seal(name.encode(), token_id.encode())
-        change.insert(
-            "tokens", [(token_id, hashed, owner.id, ",".join(granted), now_us, expires_us, None, sealed)]
-        )
-        fields = {
-            "token": token_id,
-            "hash": hashed,
-            "scopes": granted,
-            "created": now_us,
-            "expires": expires_us,
-        }
+        change.insert("tokens", [(token_id, hashed, owner.id, ",".join(granted), now_us, expires_us, None, sealed)])
+        fields = {"token": token_id, "hash": hashed, "scopes": granted, "created": now_us, "expires": expires_us}
         change.records.append(Record(owner, "token", members(fields), members({"name": name, **actor})))
         return Token(token_id, owner, name, granted, now_us, expires_us, None)
 

@@ -36,9 +36,7 @@ def call(tool: str, arguments: tuple[str, ...], url: str | None, token: str | No
     if as_json:
         click.echo(result.model_dump_json(by_alias=True, exclude_unset=True))
     else:
-        texts = [
-            block.text if block.type == "text" else f"[{block.type}: use --json]" for block in result.content
-        ]
+        texts = [block.text if block.type == "text" else f"[{block.type}: use --json]" for block in result.content]
         text = "\n".join(texts or [json.dumps(result.structured_content)]).removesuffix("\n")
         click.echo("\n".join(map(printable, text.expandtabs().splitlines())) if sys.stdout.isatty() else text)
     sys.exit(1 if result.is_error else 0)

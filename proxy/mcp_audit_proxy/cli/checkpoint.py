@@ -15,9 +15,7 @@ def checkpoint(as_json: bool) -> None:
 
     async def work() -> Checkpoint:
         async with open_folder(configure().home) as folder:
-            return await proofs.sound_checkpoint(
-                folder.database, folder.keys.signing.verifier, folder.outside
-            )
+            return await proofs.sound_checkpoint(folder.database, folder.keys.signing.verifier, folder.outside)
 
     size, root, note = run(work())
     if as_json:

@@ -44,9 +44,7 @@ def configure(**flags: Any) -> Settings:
     ]
     renderer = (
         structlog.dev.ConsoleRenderer(
-            colors=sys.stderr.isatty(),
-            exception_formatter=structlog.dev.plain_traceback,
-            repr_native_str=True,
+            colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback, repr_native_str=True
         )
         if text
         else structlog.processors.JSONRenderer()

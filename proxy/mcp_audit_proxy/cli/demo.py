@@ -40,11 +40,7 @@ def demo() -> None:
     with tempfile.TemporaryDirectory(prefix="mcp-audit-demo-") as folder:
         server = {"command": sys.executable, "args": ["-m", f"{__package__}.demo_server"], "primary": True}
         home = str(Path(folder, "home"))
-        run(
-            _demo(
-                configure(home=home, host="127.0.0.1", port=0, log_level="error", upstreams={"main": server})
-            )
-        )
+        run(_demo(configure(home=home, host="127.0.0.1", port=0, log_level="error", upstreams={"main": server})))
 
 
 async def _demo(settings: Settings) -> None:
@@ -54,9 +50,7 @@ async def _demo(settings: Settings) -> None:
         click.echo(f"listening at {url}")
         for number, (namespace, calls) in enumerate(_CALLS.items(), 2):
             _step(f"{number}. Call it with the official client and a token of {namespace}")
-            _, secret = await create_token(
-                running.log, namespace, f"{namespace}-agent", DEFAULT_SCOPES, None, actor()
-            )
+            _, secret = await create_token(running.log, namespace, f"{namespace}-agent", DEFAULT_SCOPES, None, actor())
             async with client_for(url, secret) as client:
                 click.echo(f"tools: {', '.join(tool.name for tool in await all_tools(client))}")
                 for tool, arguments in calls:

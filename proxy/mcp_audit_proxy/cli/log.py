@@ -25,9 +25,7 @@ _ROWS_AT_ONCE = 1000
 @click.option("--outcome", type=click.Choice(OUTCOMES, case_sensitive=False))
 @since_option
 @until_option
-@click.option(
-    "--limit", type=click.IntRange(0, 1 << 62), default=50, help="The newest N; 0 for all. Default: 50."
-)
+@click.option("--limit", type=click.IntRange(0, 1 << 62), default=50, help="The newest N; 0 for all. Default: 50.")
 @click.option("--follow", "-f", is_flag=True, help="Go on to print each call as it ends.")
 @json_option
 def log(limit: int, follow: bool, as_json: bool, **wanted: Any) -> None:
@@ -52,15 +50,7 @@ async def _list(wanted: CallFilter, limit: int, *, follow: bool, as_json: bool) 
 
 def call_table() -> Table:
     return Table(
-        "TIME (UTC)",
-        "CALL",
-        "NAMESPACE",
-        "PRINCIPAL",
-        "UPSTREAM",
-        "TOOL",
-        "OUTCOME",
-        "MS",
-        coloured="OUTCOME",
+        "TIME (UTC)", "CALL", "NAMESPACE", "PRINCIPAL", "UPSTREAM", "TOOL", "OUTCOME", "MS", coloured="OUTCOME"
     )
 
 

@@ -16,12 +16,8 @@ log = structlog.get_logger()
 @click.command()
 @click.option("--host", help="The address to listen on. Default: 127.0.0.1.")
 @click.option("--port", type=int, help="Default: 8000. With 0, any free port.")
-@click.option(
-    "--allowed-host", "allowed_hosts", multiple=True, metavar="NAME", help="Accept this Host header."
-)
-@click.option(
-    "--allowed-origin", "allowed_origins", multiple=True, metavar="URL", help="Accept this Origin header."
-)
+@click.option("--allowed-host", "allowed_hosts", multiple=True, metavar="NAME", help="Accept this Host header.")
+@click.option("--allowed-origin", "allowed_origins", multiple=True, metavar="URL", help="Accept this Origin header.")
 @click.option(
     "--isolation", type=click.Choice(["namespace", "session"]), help="Who shares a child. Default: namespace."
 )

@@ -17,9 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def proxy_options(command: F) -> F:
-    url = click.option(
-        "--url", envvar=URL_VARIABLE, show_envvar=True, help="Default: this machine's proxy, at /mcp."
-    )
+    url = click.option("--url", envvar=URL_VARIABLE, show_envvar=True, help="Default: this machine's proxy, at /mcp.")
     token = click.option("--token", envvar=TOKEN_VARIABLE, show_envvar=True, help="A bearer token.")
     return url(token(command))
 
@@ -37,9 +35,7 @@ async def client_for(url: str, token: str | None) -> AsyncIterator["Client"]:
     from mcp.types import Implementation
 
     if not token or not token.strip():
-        raise ProxyError(
-            "no token was given", f"export {TOKEN_VARIABLE}=$(mcp-audit-proxy token create NAMESPACE)"
-        )
+        raise ProxyError("no token was given", f"export {TOKEN_VARIABLE}=$(mcp-audit-proxy token create NAMESPACE)")
     headers = {"Authorization": f"Bearer {token.strip()}"}
     local = httpx2.URL(url).host in ("127.0.0.1", "::1", "localhost")
     try:
@@ -50,9 +46,7 @@ async def client_for(url: str, token: str | None) -> AsyncIterator["Client"]:
             async with Client(transport, client_info=Implementation.model_validate(IMPLEMENTATION)) as client:
                 yield client
     except* httpx2.HTTPError as group:
-        raise ProxyError(
-            f"cannot reach {url}: {_first(group)}", "is `mcp-audit-proxy serve` running?"
-        ) from None
+        raise ProxyError(f"cannot reach {url}: {_first(group)}", "is `mcp-audit-proxy serve` running?") from None
     except* (MCPError, ProxyError) as group:
         error = _first(group)
         raise error if isinstance(error, ProxyError) else ProxyError(str(error)) from None

@@ -32,11 +32,7 @@ def show(call_id: str, reveal: bool, as_json: bool) -> None:
     call = found.call
     print_fields(
         [
-            *(
-                ("call", call.call_id),
-                ("continues", found.records[0].leaf.get("parent")),
-                ("time", call.time),
-            ),
+            *(("call", call.call_id), ("continues", found.records[0].leaf.get("parent")), ("time", call.time)),
             *(("namespace", call.namespace), ("principal", call.principal), ("token", call.token_id)),
             *(("client", call.client), ("session", call.session), ("upstream", call.upstream)),
             *(("method", call.method), ("tool", call.tool), ("outcome", call.outcome)),
@@ -54,16 +50,9 @@ def _fragment(text: str) -> orjson.Fragment:
 
 def _print_record(record: ShownRecord) -> None:
     leaf, context = record.leaf, frames.load(record.context.encode())
-    notes = [
-        leaf["kind"],
-        leaf.get("from") and f"from the {leaf['from']}",
-        leaf.get("outcome"),
-        context.get("reason"),
-    ]
+    notes = [leaf["kind"], leaf.get("from") and f"from the {leaf['from']}", leaf.get("outcome"), context.get("reason")]
     notes += [leaf.get("withheld") and "withheld from the client", iso_time(leaf["time"])]
-    click.secho(
-        printable(f"record {leaf['index']}: {', '.join(filter(None, notes))}").join(["\n", ""]), bold=True
-    )
+    click.secho(printable(f"record {leaf['index']}: {', '.join(filter(None, notes))}").join(["\n", ""]), bold=True)
     text = record.frame
     with suppress(msgspec.DecodeError, RecursionError):
         text = msgspec.json.format(text)

@@ -41,7 +41,4 @@ def status(as_json: bool) -> None:
 
 
 def _counts(counts: dict[str, int]) -> str:
-    return (
-        ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items(), key=lambda c: -c[1]))
-        or "none"
-    )
+    return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items(), key=lambda c: -c[1])) or "none"

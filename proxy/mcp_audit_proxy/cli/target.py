@@ -15,9 +15,7 @@ _OPTIONS = (
     click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="Give the command this variable."),
     click.option("--cwd", metavar="DIR", help="Run the command here. May hold ${namespace}."),
     click.option("--header", multiple=True, metavar="'NAME: VALUE'", help="Send this header to the URL."),
-    click.option(
-        "--timeout", type=float, metavar="SECONDS", help="Give up on a call after this long. Default: never."
-    ),
+    click.option("--timeout", type=float, metavar="SECONDS", help="Give up on a call after this long. Default: never."),
     click.argument("target", nargs=-1, metavar="[URL | -- COMMAND ARG...]"),
 )
 

@@ -33,15 +33,9 @@ class Moment(click.ParamType[int]):
                 moment = datetime.fromisoformat(text)
                 moment += timedelta(days=self._end_of_day and bool(_DATE.fullmatch(text)))
         except (ValueError, OverflowError):
-            self.fail(
-                f'"{value}" is neither a span such as 30m, 12h or 90d, nor a time such as 2027-01-31T09:00Z'
-            )
+            self.fail(f'"{value}" is neither a span such as 30m, 12h or 90d, nor a time such as 2027-01-31T09:00Z')
         return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
 
 
-since_option = click.option(
-    "--since", "since_us", type=Moment(), help="From this time (UTC), or this long ago: 2h."
-)
-until_option = click.option(
-    "--until", "until_us", type=Moment(end_of_day=True), help="Up to this time or day."
-)
+since_option = click.option("--since", "since_us", type=Moment(), help="From this time (UTC), or this long ago: 2h.")
+until_option = click.option("--until", "until_us", type=Moment(end_of_day=True), help="Up to this time or day.")

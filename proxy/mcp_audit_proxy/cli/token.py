@@ -20,14 +20,10 @@ def token() -> None:
 @token.command()
 @click.argument("namespace")
 @click.option("--name", help="Who will use it: the principal in the log. Default: the namespace.")
-@click.option(
-    "--scope", multiple=True, help=f"Any of {', '.join(SCOPES)}. Default: {','.join(DEFAULT_SCOPES)}."
-)
+@click.option("--scope", multiple=True, help=f"Any of {', '.join(SCOPES)}. Default: {','.join(DEFAULT_SCOPES)}.")
 @click.option("--expires", type=Moment(ahead=True), help="A span such as 90d, or a time. Default: never.")
 @json_option
-def create(
-    namespace: str, name: str | None, scope: tuple[str, ...], expires: int | None, as_json: bool
-) -> None:
+def create(namespace: str, name: str | None, scope: tuple[str, ...], expires: int | None, as_json: bool) -> None:
     """Print a new token for NAMESPACE. It cannot be shown again."""
     if expires is not None and expires <= time.time() * 1e6:
         raise click.BadParameter("that time has passed", param_hint="--expires")
@@ -42,9 +38,7 @@ def create(
         print_json(_describe(made) | {"token": secret})
     else:
         click.echo(secret)
-        click.echo(
-            f"token {made.id}: namespace {printable(namespace)}, scopes {','.join(made.scopes)}", err=True
-        )
+        click.echo(f"token {made.id}: namespace {printable(namespace)}, scopes {','.join(made.scopes)}", err=True)
 
 
 @token.command("list")
@@ -62,20 +56,10 @@ def list_(as_json: bool) -> None:
             print_json(one)
     elif tokens:
         rows = [
-            (
-                t["id"],
-                t["namespace"],
-                t["name"],
-                ",".join(t["scopes"]),
-                t["created"][:10],
-                t["expires"],
-                t["state"],
-            )
+            (t["id"], t["namespace"], t["name"], ",".join(t["scopes"]), t["created"][:10], t["expires"], t["state"])
             for t in tokens
         ]
-        Table("ID", "NAMESPACE", "NAME", "SCOPES", "CREATED", "EXPIRES", "STATE", coloured="STATE").print(
-            rows
-        )
+        Table("ID", "NAMESPACE", "NAME", "SCOPES", "CREATED", "EXPIRES", "STATE", coloured="STATE").print(rows)
     else:
         click.echo("no tokens yet; run `mcp-audit-proxy token create NAMESPACE`", err=True)
 

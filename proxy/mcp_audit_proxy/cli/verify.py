@@ -25,9 +25,7 @@ _MAX_LINE_BYTES = 768 << 20
 @click.command()
 @click.argument("file", required=False)
 @click.option("--key", help="The public key from `key show`, or a file that holds it. An export needs it.")
-@click.option(
-    "--checkpoint", "kept", multiple=True, metavar="FILE", help="A checkpoint that was kept elsewhere."
-)
+@click.option("--checkpoint", "kept", multiple=True, metavar="FILE", help="A checkpoint that was kept elsewhere.")
 @json_option
 def verify(file: str | None, key: str | None, kept: tuple[str, ...], as_json: bool) -> None:
     """Check the store, or an exported FILE (- for stdin).
@@ -42,9 +40,7 @@ def verify(file: str | None, key: str | None, kept: tuple[str, ...], as_json: bo
             elif trusted:
                 verdict = check_export(_lines(file, progress), trusted, _read_checkpoints(kept, trusted))
             else:
-                raise ProxyError(
-                    "an export is checked against --key", "its operator gets the key from `key show`"
-                )
+                raise ProxyError("an export is checked against --key", "its operator gets the key from `key show`")
     except Tampered as error:
         if as_json:
             print_json({"status": "tampered", "index": error.index, "reason": str(error)})
@@ -54,21 +50,14 @@ def verify(file: str | None, key: str | None, kept: tuple[str, ...], as_json: bo
     except Exception as error:  # noqa: BLE001 - a crash would exit with 1, which means "tampered"
         if as_json:
             print_json({"status": "could_not_check", "reason": str(error)})
-        fail(
-            error if isinstance(error, ProxyError) else ProxyError(f"could not check: {error}"),
-            _COULD_NOT_CHECK,
-        )
+        fail(error if isinstance(error, ProxyError) else ProxyError(f"could not check: {error}"), _COULD_NOT_CHECK)
     if as_json:
-        print_json(
-            {"status": "intact", **asdict(verdict), "proven": max(verdict.outside.values(), default=0)}
-        )
+        print_json({"status": "intact", **asdict(verdict), "proven": max(verdict.outside.values(), default=0)})
     else:
         print_verdict(verdict)
 
 
-async def verify_store(
-    home: Path, key: VerifierKey | None, kept: Sequence[str], progress: Progress
-) -> Verdict:
+async def verify_store(home: Path, key: VerifierKey | None, kept: Sequence[str], progress: Progress) -> Verdict:
     async with open_folder(home) as folder:
         key = key or folder.keys.signing.verifier
         return await check_store(folder, key, _read_checkpoints(kept, key), app.load_plugins(), progress)
@@ -89,31 +78,23 @@ def print_verdict(verdict: Verdict) -> None:
         click.echo(f"{printable(name)} proves that none of the first {size:,} records was removed.")
     proven = max(verdict.outside.values(), default=0)
     if not verdict.outside:
-        click.echo(
-            "The end is unproven: with no checkpoint from elsewhere (--checkpoint), a rollback would not show."
-        )
+        click.echo("The end is unproven: with no checkpoint from elsewhere (--checkpoint), a rollback would not show.")
     elif proven < verdict.size:
-        click.echo(
-            f"The last {verdict.size - proven:,} are signed, but no outside checkpoint covers them yet."
-        )
+        click.echo(f"The last {verdict.size - proven:,} are signed, but no outside checkpoint covers them yet.")
 
 
 def _read_key(given: str) -> VerifierKey:
     try:
         return VerifierKey.parse(_read_text(given) if os.path.isfile(given) else given)  # noqa: PTH113 - any text
     except ValueError:
-        raise ProxyError(
-            "--key is neither a public key nor a file that holds one", "get it from `key show`"
-        ) from None
+        raise ProxyError("--key is neither a public key nor a file that holds one", "get it from `key show`") from None
 
 
 def _read_checkpoints(paths: Sequence[str], key: VerifierKey) -> dict[str, Checkpoint]:
     notes = {path: _read_text(path).strip() + "\n" for path in paths}
     for path, note in notes.items():
         if "\n\n\N{EM DASH} " not in note:
-            raise ProxyError(
-                f"{path} is not a checkpoint", "save one with `mcp-audit-proxy checkpoint > FILE`"
-            )
+            raise ProxyError(f"{path} is not a checkpoint", "save one with `mcp-audit-proxy checkpoint > FILE`")
     return {path: key.open(note.encode(), path) for path, note in notes.items()}
 
 

@@ -101,9 +101,7 @@ async def _conditions(log: Log, wanted: CallFilter, size: int) -> tuple[str, lis
     for column, text in (("upstream", wanted.upstream), ("outcome", wanted.outcome)):
         if text is not None:
             choices[column] = [text]
-    where = "".join(
-        f" AND c.{column} " + ("= ?" if len(v) == 1 else "{one_of}") for column, v in choices.items()
-    )
+    where = "".join(f" AND c.{column} " + ("= ?" if len(v) == 1 else "{one_of}") for column, v in choices.items())
     return f"AND c.idx < ?{where}", [end, *(v[0] if len(v) == 1 else v for v in choices.values())], start
 
 

@@ -12,7 +12,7 @@ from mcp_audit_proxy.evidence.export import Progress
 from mcp_audit_proxy.ledger import proofs
 from mcp_audit_proxy.ledger.checkpoint import Checkpoint, VerifierKey
 from mcp_audit_proxy.ledger.cipher import Namespace
-from mcp_audit_proxy.ledger.head import chains_mac, chains_sum, record_mac
+from mcp_audit_proxy.ledger.head import LEAF_MAC, chains_mac, chains_sum
 from mcp_audit_proxy.ledger.log import Folder
 from mcp_audit_proxy.ledger.merkle import leaf_hash
 from mcp_audit_proxy.ledger.namespaces import SYSTEM, load_namespace
@@ -27,11 +27,7 @@ _LOWEST_INDEX = -(1 << 63)
 
 
 async def check_store(
-    folder: Folder,
-    key: VerifierKey,
-    kept: Mapping[str, Checkpoint],
-    plugins: Sequence[Plugin],
-    progress: Progress,
+    folder: Folder, key: VerifierKey, kept: Mapping[str, Checkpoint], plugins: Sequence[Plugin], progress: Progress
 ) -> Verdict:
     """Raises Tampered, or ProxyError if the store cannot be checked. Changes nothing."""
     database, outside = folder.database, dict(kept)
@@ -44,13 +40,9 @@ async def check_store(
     index_check = asyncio.create_task(_check_index(database))
     try:
         async with database.snapshot() as reader:
-            walk = _Walk(
-                folder, reader, Verifier(key, outside), {plugin.name: plugin.checker() for plugin in plugins}
-            )
+            walk = _Walk(folder, reader, Verifier(key, outside), {plugin.name: plugin.checker() for plugin in plugins})
             await walk.read_records(progress)
-            verdict = walk.verifier.finish(
-                await proofs.stored_checkpoint(reader, key), {}, walk.verifier.tree.size
-            )
+            verdict = walk.verifier.finish(await proofs.stored_checkpoint(reader, key), {}, walk.verifier.tree.size)
             parts = {"core": schema.CORE} | {plugin.name: plugin.migrations for plugin in plugins}
             schema.require_known(walk.core.versions, parts)
             await walk.check_head_tables()
@@ -89,9 +81,7 @@ async def _check_index(database: Database) -> Tampered | StoreError | None:
 class _Walk:
     """One pass over the records."""
 
-    def __init__(
-        self, folder: Folder, reader: Reader, verifier: Verifier, checkers: Mapping[str, Checker]
-    ) -> None:
+    def __init__(self, folder: Folder, reader: Reader, verifier: Verifier, checkers: Mapping[str, Checker]) -> None:
         self._wrapping = folder.keys.wrapping
         self._reader = reader
         self.verifier = verifier
@@ -103,9 +93,7 @@ class _Walk:
 
     async def read_records(self, progress: Progress) -> None:
         reader, verifier, namespaces = self._reader, self.verifier, self.namespaces
-        [(self._settled, last)] = await reader.fetch(
-            "SELECT max(settled), (SELECT max(idx) FROM records) FROM head"
-        )
+        [(self._settled, last)] = await reader.fetch("SELECT max(settled), (SELECT max(idx) FROM records) FROM head")
         system = await self._namespace(SYSTEM, 0)
         async for page in scan.pages(reader, _RECORDS, _LOWEST_INDEX):
             async for rows in scan.with_payloads(reader, page):
@@ -114,9 +102,7 @@ class _Walk:
                     if leaf["v"] != 1:
                         continue
                     # 6. Each payload is there, and matches its digest.
-                    open_salted(
-                        namespaces.get(leaf["ns"]) or await self._namespace(leaf["ns"], idx), leaf, sealed
-                    )
+                    open_salted(namespaces.get(leaf["ns"]) or await self._namespace(leaf["ns"], idx), leaf, sealed)
                     if (kind := leaf["kind"]) != "request" and kind != "result":
                         (self.checkers.get(kind.partition(".")[0]) or self.core).see(leaf)
                     if idx + 1 == self._settled:
@@ -128,12 +114,10 @@ class _Walk:
         try:
             leaf = self.verifier.add(idx, text)
         except Tampered as error:
-            if (error.index or 0) < idx == self.verifier.tree.size and mac != record_mac(
-                system, leaf_hash(text)
-            ):
+            if (error.index or 0) < idx == self.verifier.tree.size and mac != system.mac(LEAF_MAC + leaf_hash(text)):
                 raise Tampered("it is not the record that was written", idx) from None
             raise
-        if mac != record_mac(system, self.verifier.hash):
+        if mac != system.mac(LEAF_MAC + self.verifier.hash):
             raise Tampered("it is not the record that was written", idx)
         return leaf
 
@@ -153,9 +137,7 @@ class _Walk:
             elif (level, position) not in due:
                 raise Tampered('the table "nodes" has a row that belongs to no records')
         for level, position in sorted(due):
-            raise Tampered(
-                "the stored hash of the subtree that begins here is wrong or missing", position << level
-            )
+            raise Tampered("the stored hash of the subtree that begins here is wrong or missing", position << level)
         [(mac,)] = await reader.fetch("SELECT chains_mac FROM head")
         chains = {ns: hashed for ns, (_, hashed) in self._settled_chains.items()}
         if not chains or mac != chains_mac(system, self._settled, chains_sum(system, chains)):

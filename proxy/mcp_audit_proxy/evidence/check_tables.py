@@ -43,32 +43,18 @@ class CoreTables:
             case "migration":
                 self._migrations.due[leaf["part"]] = (idx, (leaf["version"],))
             case "token":
-                row = (
-                    leaf["ns"],
-                    leaf["hash"],
-                    ",".join(leaf["scopes"]),
-                    leaf["created"],
-                    leaf["expires"],
-                    None,
-                )
+                row = (leaf["ns"], leaf["hash"], ",".join(leaf["scopes"]), leaf["created"], leaf["expires"], None)
                 self._tokens.due[leaf["token"]] = (idx, row)
             case "revocation" if leaf["token"] in self._tokens.due:
-                self._tokens.due[leaf["token"]] = (
-                    idx,
-                    (*self._tokens.due[leaf["token"]][1][:-1], leaf["revoked"]),
-                )
+                self._tokens.due[leaf["token"]] = (idx, (*self._tokens.due[leaf["token"]][1][:-1], leaf["revoked"]))
 
     async def finish(self, reader: Reader, namespaces: Mapping[str, Namespace]) -> None:
         system = namespaces[SYSTEM]
         self._migrations.compare(await reader.fetch("SELECT part, version FROM migrations"))
         lookups = _Rows("namespaces")
-        lookups.due = {
-            ns: (idx, (system.blind(namespaces[ns].name),)) for ns, idx in self._namespaces.items()
-        }
+        lookups.due = {ns: (idx, (system.blind(namespaces[ns].name),)) for ns, idx in self._namespaces.items()}
         lookups.compare(await reader.fetch("SELECT id, lookup FROM namespaces"))
-        self._tokens.compare(
-            await reader.fetch("SELECT id, ns, hash, scopes, created, expires, revoked FROM tokens")
-        )
+        self._tokens.compare(await reader.fetch("SELECT id, ns, hash, scopes, created, expires, revoked FROM tokens"))
         for token_id, ns, sealed in await reader.fetch("SELECT id, ns, sealed FROM tokens"):
             _require_sealed(namespaces[ns], sealed, token_id, "tokens", self._tokens.due[token_id][0])
         for writer, sealed in await reader.fetch("SELECT id, sealed FROM writers"):

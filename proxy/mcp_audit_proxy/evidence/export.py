@@ -41,9 +41,7 @@ async def export(
     """Yield the export in pieces. Payloads are added if `payloads_for` says for whom, which is recorded first."""
     only, described = None, selection.describe()
     if selection.namespace is not None and not (only := await log.namespaces.find(selection.namespace)):
-        raise ProxyError(
-            f'there is no namespace "{selection.namespace}"', "`mcp-audit-proxy token list` shows them"
-        )
+        raise ProxyError(f'there is no namespace "{selection.namespace}"', "`mcp-audit-proxy token list` shows them")
     if payloads_for is not None:
         context = members({"filter": described, **payloads_for})
         await log.ledger.append(Record(only or log.namespaces.system, "export", context=context))
@@ -52,14 +50,7 @@ async def export(
     key = log.keys.signing.verifier
     async with log.database.snapshot() as reader:
         checkpoint = await proofs.stored_checkpoint(reader, key)
-        yield _line(
-            {
-                "format": FORMAT,
-                "origin": key.origin,
-                "filter": described,
-                "payloads": payloads_for is not None,
-            }
-        )
+        yield _line({"format": FORMAT, "origin": key.origin, "filter": described, "payloads": payloads_for is not None})
         start, end = await scan.span_of(reader, checkpoint.size, selection.since_us, selection.until_us)
         ends = {}
         async for rows in _rows(reader, only, start, end, payloads=payloads_for is not None):
@@ -78,9 +69,7 @@ async def export(
             yield b"".join(lines)
         last: dict[str, Any] = {"checkpoint": checkpoint.note.decode()}
         if described:
-            last["proofs"] = [
-                await _proof(reader, idx, checkpoint.size) for idx in sorted({0, *ends.values()})
-            ]
+            last["proofs"] = [await _proof(reader, idx, checkpoint.size) for idx in sorted({0, *ends.values()})]
         yield _line(last)
 
 

@@ -62,7 +62,4 @@ async def span_of(reader: Reader, size: int, since_us: int | None, until_us: int
                 high = middle
         return low
 
-    return (
-        0 if since_us is None else await first_at(since_us),
-        size if until_us is None else await first_at(until_us),
-    )
+    return (0 if since_us is None else await first_at(since_us), size if until_us is None else await first_at(until_us))

@@ -47,9 +47,7 @@ async def transcript(log: Log, call_id: str, reveal_to: Mapping[str, Any] | None
     records = []
     async with log.database.snapshot() as reader:
         checkpoint = await proofs.stored_checkpoint(reader, log.keys.signing.verifier)
-        query = (
-            "SELECT idx, leaf, sealed FROM entries e JOIN records USING (idx) WHERE e.call = ? ORDER BY idx"
-        )
+        query = "SELECT idx, leaf, sealed FROM entries e JOIN records USING (idx) WHERE e.call = ? ORDER BY idx"
         for idx, text, sealed in await reader.fetch(query, call_id):
             leaf = scan.read_leaf(idx, text)
             await proofs.require_included(reader, checkpoint, idx, text)
@@ -57,9 +55,7 @@ async def transcript(log: Log, call_id: str, reveal_to: Mapping[str, Any] | None
                 raise Tampered("the query index puts it in the wrong call", idx)
             namespace = await log.namespaces.get(leaf["ns"])
             payload = open_payload(namespace, leaf, sealed)
-            records.append(
-                ShownRecord(leaf, hide(payload.line.decode()), hide(payload.frame.decode(errors="replace")))
-            )
+            records.append(ShownRecord(leaf, hide(payload.line.decode()), hide(payload.frame.decode(errors="replace"))))
     if not records or not (call := await call_at(log, records[0].leaf["index"])):
         raise ProxyError("no call has that id")
     if reveal_to is not None:

@@ -4,7 +4,8 @@ import asyncio
 import re
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import structlog
 from aiohttp import web
@@ -42,15 +43,19 @@ _SINGLE_HEADERS = ("Mcp-Method", "Mcp-Name", "MCP-Protocol-Version", "Content-Ty
 _METHODS = "GET, POST, DELETE"
 
 
-class _Server(web.Server):
-    """Tells a sink that its client has gone, and leaves it to the gateway what that should stop."""
+class _Connection(web.RequestHandler):
+    sink: HttpSink | None = None
 
-    sinks: dict[Any, HttpSink]
+    def connection_lost(self, exc: BaseException | None) -> None:
+        """Tell the sink that its client has gone, and leave it to the gateway what that should stop."""
+        if self.sink:
+            self.sink.lose()
+        super().connection_lost(exc)
 
-    def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
-        if sink := self.sinks.get(handler):
-            sink.lose()
-        super().connection_lost(handler, exc)
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        """aiohttp runs its parser again after each read of a body, which only a paused parser needs."""
+        if self._reading_paused:
+            super().resume_reading(resume_parser)
 
 
 class HttpFront:
@@ -70,23 +75,20 @@ class HttpFront:
         self._gateway = gateway
         self._endpoints = endpoints
         self._unready = unready
-        self._sinks: dict[Any, HttpSink] = {}
-        self._server = _Server(self._handle, access_log=None, max_field_size=_MAX_HEADER_BYTES)
-        self._server.sinks = self._sinks
+        self._server = web.Server(self._handle)
         self._listener: asyncio.Server | None = None
         self._chores = Tasks()
 
     async def start(self) -> int:
         """Begin to listen, and return the port."""
         host, port = self._settings.host, self._settings.port
+        loop = asyncio.get_running_loop()
+        options: dict[str, Any] = {"access_log": None, "max_field_size": _MAX_HEADER_BYTES}
+        connection = partial(_Connection, self._server, loop=loop, **options)
         try:
-            self._listener = await asyncio.get_running_loop().create_server(
-                self._server, host, port, backlog=1024
-            )
+            self._listener = await loop.create_server(connection, host, port, backlog=1024)
         except OSError as error:
-            raise ProxyError(
-                f"cannot listen on {host}:{port}: {error.strerror}", "choose another --port"
-            ) from None
+            raise ProxyError(f"cannot listen on {host}:{port}: {error.strerror}", "choose another --port") from None
         self._chores.every(_TEND_SECONDS, self._tend)
         return int(self._listener.sockets[0].getsockname()[1])
 
@@ -99,10 +101,10 @@ class HttpFront:
 
     async def _tend(self) -> None:
         now = time.monotonic()
-        for handler, sink in list(self._sinks.items()):
-            if not sink.identity.valid:
+        for connection in self._server.connections:
+            if (sink := cast(_Connection, connection).sink) and not sink.identity.valid:
                 sink.cut()
-            elif self._sinks.get(handler) is sink:
+            elif sink:
                 await sink.keep_alive(now)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -110,9 +112,7 @@ class HttpFront:
             return await self._route(request)
         except Exception:
             log.exception("a request failed")
-            return _respond(
-                refusal_answer(Refusal(INTERNAL_ERROR, "the proxy failed; see its log", 500), b"null")
-            )
+            return _respond(refusal_answer(Refusal(INTERNAL_ERROR, "the proxy failed; see its log", 500), b"null"))
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         path, headers = request.rel_url.raw_path.rstrip("/"), request.headers
@@ -135,18 +135,20 @@ class HttpFront:
             identity = await self._authenticator.identify(secret) if secret else None
         except ProxyError as error:
             log.error("a token could not be checked", reason=str(error))
-            return _respond(
-                refusal_answer(Refusal(UNAVAILABLE, "tokens cannot be checked now", 503), b"null"), extra
-            )
+            return _respond(refusal_answer(Refusal(UNAVAILABLE, "tokens cannot be checked now", 503), b"null"), extra)
         if identity is None:
             return _respond(self._challenge(presented=bool(secret)), extra)
         if not endpoint:
             return _respond(_not_found(), extra)
-        self._sinks[request.protocol] = sink = HttpSink(request, identity, extra, request.transport is None)
+        connection = cast(_Connection, request.protocol)
+        connection.sink = sink = HttpSink(request, identity, extra, connection.transport is None)
         try:
-            answer = await self._serve(request, endpoint, _caller(request, identity, secret), sink)
+            caller = _caller(request, identity)
+            if endpoint.forwards_headers:
+                caller.headers = _without(secret, headers)
+            answer = await self._serve(request, endpoint, caller, sink)
         finally:
-            del self._sinks[request.protocol]
+            connection.sink = None
         if answer is None:
             assert sink.response is not None
             return sink.response
@@ -154,9 +156,7 @@ class HttpFront:
 
     def _challenge(self, *, presented: bool) -> Answer:
         self._authenticator.turn_away("bad_token" if presented else "no_token")
-        reason = (
-            "the token is unknown, expired or revoked" if presented else "send `Authorization: Bearer TOKEN`"
-        )
+        reason = "the token is unknown, expired or revoked" if presented else "send `Authorization: Bearer TOKEN`"
         answer = refusal_answer(Refusal(UNAUTHORIZED, reason, 401), b"null")
         challenge = 'Bearer realm="mcp-audit-proxy"' + (', error="invalid_token"' if presented else "")
         answer.headers = [*answer.headers, ("WWW-Authenticate", challenge)]
@@ -172,7 +172,7 @@ class HttpFront:
                 # A small body has usually arrived with its headers.
                 whole = content.is_eof() and content.total_bytes <= self._limit and not content.exception()
                 body = content.read_nowait() if whole else await self._read(request)
-                _check_headers(request)
+                _check_headers(request, endpoint)
             except Refusal as refusal:
                 if body:
                     refusal.raw_id = frames.outer_id(body) or b"null"
@@ -203,17 +203,19 @@ class HttpFront:
         return b"".join(chunks)
 
 
-def _caller(request: web.BaseRequest, identity: Identity, secret: str) -> Caller:
-    headers: Mapping[str, str] = request.headers
-    if "\n".join(headers.values()).count(secret) > 1:
-        # Some clients repeat the token in a header of another name, and it must not go upstream in that.
-        headers = CIMultiDict([item for item in headers.items() if secret not in item[1]])
+def _without(secret: str, headers: Mapping[str, str]) -> Mapping[str, str]:
+    """Some clients repeat the token in a header of another name, and it must not go upstream in that."""
+    if "\n".join(headers.values()).count(secret) == 1:
+        return headers
+    return CIMultiDict([item for item in headers.items() if secret not in item[1]])
+
+
+def _caller(request: web.BaseRequest, identity: Identity) -> Caller:
+    headers = request.headers
     label = (request.query.get("session") if request.rel_url.raw_query_string else None) or headers.get(
         "X-Audit-Session"
     )
-    return Caller(
-        identity, headers, headers.get("Mcp-Session-Id"), _text(label), _text(headers.get("User-Agent"))
-    )
+    return Caller(identity, headers, headers.get("Mcp-Session-Id"), _text(label), _text(headers.get("User-Agent")))
 
 
 def _text(value: str | None) -> str | None:
@@ -222,11 +224,12 @@ def _text(value: str | None) -> str | None:
     return (value if value.isascii() else value.encode(errors="replace").decode())[:_MAX_LABEL_LENGTH]
 
 
-def _check_headers(request: web.BaseRequest) -> None:
+def _check_headers(request: web.BaseRequest, endpoint: Endpoint) -> None:
     headers = request.headers
     if (kind := headers.get("Content-Type", "")) != "application/json" and not _JSON_TYPE.fullmatch(kind):
         raise Refusal(INVALID_REQUEST, "Content-Type must be application/json, in UTF-8", 415)
-    for name in _SINGLE_HEADERS:
+    # We read the first of two, and an upstream might read the last.
+    for name in _SINGLE_HEADERS if endpoint.forwards_headers else ():
         if len(headers.getall(name, ())) > 1:
             raise Refusal(HEADER_MISMATCH, f"the {name} header is repeated")
 

@@ -48,12 +48,8 @@ def conversation_of(endpoint: Endpoint, caller: Caller) -> Conversation:
 
 
 @functools.lru_cache(maxsize=4096)
-def _open_session_id(
-    namespace: Namespace, host: str, session_id: str | None
-) -> tuple[Conversation, str | None]:
-    session, client = (
-        (None, None) if session_id is None else handles.unbind_session(namespace, host, session_id)
-    )
+def _open_session_id(namespace: Namespace, host: str, session_id: str | None) -> tuple[Conversation, str | None]:
+    session, client = (None, None) if session_id is None else handles.unbind_session(namespace, host, session_id)
     return Conversation(namespace.id, host, session), client
 
 

@@ -52,6 +52,4 @@ def refusal_answer(refusal: Refusal, raw_id: bytes, call_id: str | None = None) 
         headers.append((CALL_ID_HEADER, call_id))
     if refusal.status == 503:
         headers.append(("Retry-After", "1"))
-    return Answer(
-        refusal.status, frames.error_frame(raw_id, refusal.code, str(refusal), refusal.data), headers
-    )
+    return Answer(refusal.status, frames.error_frame(raw_id, refusal.code, str(refusal), refusal.data), headers)

@@ -71,14 +71,10 @@ class Definitions:
         text = response.result.get("instructions")
         instructions = _digest(text.encode()) if isinstance(text, str) and text else None
         if instructions != known.instructions:
-            await self._record(
-                namespace, upstream, "instructions", Known(known.tools, instructions), response
-            )
+            await self._record(namespace, upstream, "instructions", Known(known.tools, instructions), response)
             known.instructions = instructions
 
-    async def see_tools(
-        self, namespace: Namespace, upstream: str, response: Frame, *, first_page: bool
-    ) -> None:
+    async def see_tools(self, namespace: Namespace, upstream: str, response: Frame, *, first_page: bool) -> None:
         known = await self.recall(namespace, upstream)
         if not isinstance(entries := response.result.get("tools"), list):
             return
@@ -93,13 +89,9 @@ class Definitions:
         known.tools, known.last_list = tools, fingerprint
         for entry in map(fields, entries):
             known.mirrors[str(entry.get("name"))] = mirrors_of(entry.get("inputSchema"))
-        known.mirrors = {
-            name: mirrors for name, mirrors in known.mirrors.items() if mirrors and name in tools
-        }
+        known.mirrors = {name: mirrors for name, mirrors in known.mirrors.items() if mirrors and name in tools}
 
-    async def _record(
-        self, namespace: Namespace, upstream: str, subject: str, now: Known, response: Frame
-    ) -> None:
+    async def _record(self, namespace: Namespace, upstream: str, subject: str, now: Known, response: Frame) -> None:
         leaf = members({"upstream": upstream, "subject": subject, "size": len(response.raw)})
         context = members({"tools": now.tools, "instructions": now.instructions})
         try:

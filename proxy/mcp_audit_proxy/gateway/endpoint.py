@@ -20,6 +20,7 @@ from mcp_audit_proxy.upstreams.builtin import BuiltinUpstream
 class Endpoint:
     def __init__(self, primary: Upstream, guests: Sequence[BuiltinUpstream] = ()) -> None:
         self.primary = primary
+        self.forwards_headers = primary.speaks_http
         self._guests = guests
         self._owners: dict[str, Upstream] = {name: guest for guest in guests for name in guest.definitions}
         self._prefix = f"{primary.name}__"
@@ -37,7 +38,8 @@ class Endpoint:
         """The upstream that a tool's public name leads to, and the tool's name there."""
         if owner := self._owners.get(tool):
             return owner, tool
-        return self.primary, tool.removeprefix(self._prefix) if self._is_taken(tool) else tool
+        renamed = tool.startswith(self._prefix) and self._is_taken(tool)
+        return self.primary, tool.removeprefix(self._prefix) if renamed else tool
 
     def _is_taken(self, name: str) -> bool:
         while name.startswith(self._prefix):
@@ -63,9 +65,7 @@ class Endpoint:
         if not isinstance(response.result.get("tools"), list):
             return {}
         own = [
-            splice.edit(text, {"name": orjson.dumps(self._prefix + name)})
-            if name and self._is_taken(name)
-            else text
+            splice.edit(text, {"name": orjson.dumps(self._prefix + name)}) if name and self._is_taken(name) else text
             for name, text in listed_tools(response)
         ]
         return {"result": result | {"tools": splice.array(own + added if first_page else own)}}

@@ -212,9 +212,7 @@ class Exchange(Struct, eq=False):
                 except Refusal as refusal:
                     return refusal_answer(refusal, resumed.raw_id).body
         call = self.call if request else self._only_call()
-        return await shared.releaser.other(
-            self._caller, self.upstream.name, conversation, call, frame, message.edits
-        )
+        return await shared.releaser.other(self._caller, self.upstream.name, conversation, call, frame, message.edits)
 
     def _only_call(self) -> Call | None:
         """A question on a session's own stream belongs to the session's call, if it has just one."""

@@ -54,20 +54,14 @@ class Gateway:
             is_request = frame.method is not None and frame.id is not None
             recorded = is_request and frame.method not in methods.UNRECORDED
             admitted = admission.admit(caller, frame, to, recorded=recorded)
-            outbound = Outbound(
-                caller.identity, conversation.session, admitted.headers, frame, admitted.edits
-            )
+            outbound = Outbound(caller.identity, conversation.session, admitted.headers, frame, admitted.edits)
             if not is_request:
                 return await self._post_message(caller, to, conversation, outbound, sink)
             self._check_capacity()
         except Refusal as refusal:
             return await self.refuse(endpoint, caller, refusal, body, frame=frame, to=to)
 
-        call = (
-            self.journal.new_call(caller, to.upstream.name, frame, to.tool, listed=to.listed)
-            if recorded
-            else None
-        )
+        call = self.journal.new_call(caller, to.upstream.name, frame, to.tool, listed=to.listed) if recorded else None
         first_page = frame.params.get("cursor") is None
         request = Request(
             caller,
@@ -169,11 +163,7 @@ class Gateway:
         for exchange in reversed(self._in_flight.get(conversation, {})):
             if exchange.request and not exchange.request.modern and exchange.request.id == request_id:
                 return exchange.request
-        return (
-            self._conversations.resumable.get(conversation, request_id)
-            if type(request_id) in (int, str)
-            else None
-        )
+        return self._conversations.resumable.get(conversation, request_id) if type(request_id) in (int, str) else None
 
     async def _cancel(self, request: Request, notice: Frame) -> bool:
         """Close a call as cancelled, unless it has ended or cannot be stopped."""

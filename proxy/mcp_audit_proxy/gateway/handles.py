@@ -51,7 +51,5 @@ def unbind_state(namespace: Namespace, upstream: str, raw_state: bytes) -> tuple
     """Return the upstream's own state, and the call that gave it out. Raises Refusal."""
     state = json.loads(raw_state)
     if not isinstance(state, str) or not (found := _unbind(namespace, "state", upstream, state)):
-        raise Refusal(
-            INVALID_PARAMS, "Invalid requestState: it was altered, or was not issued to this caller"
-        )
+        raise Refusal(INVALID_PARAMS, "Invalid requestState: it was altered, or was not issued to this caller")
     return json.dumps(found[1]).encode(), found[0]

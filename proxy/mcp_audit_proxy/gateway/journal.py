@@ -46,13 +46,7 @@ class Journal:
         self.open_calls: dict[str, Call] = {}
 
     def new_call(
-        self,
-        caller: Caller,
-        upstream: str,
-        frame: Frame | None,
-        tool: str | None = None,
-        *,
-        listed: bool = False,
+        self, caller: Caller, upstream: str, frame: Frame | None, tool: str | None = None, *, listed: bool = False
     ) -> Call:
         # Ids begin with the time so that their index grows at one end. They are names, not secrets.
         call_id = (time.time_ns() // 1_000_000 << 48 | random.getrandbits(48)).to_bytes(12).hex()
@@ -73,26 +67,17 @@ class Journal:
         self.open_calls[call.id] = call
         try:
             self._ledger.check_room()
-            await self._write(
-                call.namespace, "request", fields, call.context + members({"edits": edits}), frame.raw
-            )
+            await self._write(call.namespace, "request", fields, call.context + members({"edits": edits}), frame.raw)
         except ProxyError:
             self.open_calls.pop(call.id, None)
-            raise Refusal(
-                NOT_RECORDED, "the call was not run, because it could not be recorded", 503
-            ) from None
+            raise Refusal(NOT_RECORDED, "the call was not run, because it could not be recorded", 503) from None
 
     async def result(self, call: Call, outcome: str, raw: bytes, notes: Mapping[str, Any]) -> None:
         """Raises Refusal, and then the result must not be released. It is recorded when that is possible again."""
         if outcome != "unknown" or call.outcome == "pending":
             call.outcome = outcome
         duration_us = (time.monotonic_ns() - call.started_ns) // 1000
-        fields = b'%b,"outcome":"%b","duration":%d,"size":%d' % (
-            call.fields,
-            outcome.encode(),
-            duration_us,
-            len(raw),
-        )
+        fields = b'%b,"outcome":"%b","duration":%d,"size":%d' % (call.fields, outcome.encode(), duration_us, len(raw))
         context = call.context + members(notes)
         try:
             await self._write(call.namespace, "result", fields, context, raw)
@@ -105,14 +90,10 @@ class Journal:
 
     async def refusal(self, call: Call, refusal: Refusal, raw: bytes, size: int) -> bool:
         """Return whether the refusal could be recorded. The frame is refused either way."""
-        fields = call.fields + members(
-            {"outcome": "denied", "code": refusal.code, "duration": 0, "size": size}
-        )
+        fields = call.fields + members({"outcome": "denied", "code": refusal.code, "duration": 0, "size": size})
         try:
             self._ledger.check_room()
-            await self._write(
-                call.namespace, "refusal", fields, call.context + members({"reason": str(refusal)}), raw
-            )
+            await self._write(call.namespace, "refusal", fields, call.context + members({"reason": str(refusal)}), raw)
         except ProxyError:
             return False
         return True
@@ -122,17 +103,13 @@ class Journal:
     ) -> None:
         """Record what is neither a call's request nor its result. Raises Refusal, and then it must not go on."""
         fields, context = self._describe(caller, upstream, frame, None, False)
-        fields = (
-            members({"call": call.id} if call else {}) + fields + members({"from": sender, "size": len(raw)})
-        )
+        fields = members({"call": call.id} if call else {}) + fields + members({"from": sender, "size": len(raw)})
         try:
             if call is None and sender == "client":
                 self._ledger.check_room()
             await self._write(caller.identity.namespace, "message", fields, context, raw)
         except ProxyError:
-            raise Refusal(
-                NOT_RECORDED, "the message was not relayed, because it could not be recorded", 503
-            ) from None
+            raise Refusal(NOT_RECORDED, "the message was not relayed, because it could not be recorded", 503) from None
 
     def _describe(
         self, caller: Caller, upstream: str, frame: Frame | None, tool: str | None, listed: bool
@@ -146,9 +123,7 @@ class Journal:
             context += members({"trace": trace[3:35].encode(errors="replace").decode()})
         return fields, context
 
-    def _write(
-        self, namespace: Namespace, kind: str, fields: bytes, context: bytes, raw: bytes
-    ) -> Awaitable[None]:
+    def _write(self, namespace: Namespace, kind: str, fields: bytes, context: bytes, raw: bytes) -> Awaitable[None]:
         if len(raw) < _LARGE_BYTES:
             return self._ledger.append(Record(namespace, kind, fields, context, raw))
         return self._write_large(namespace, kind, fields, context, raw)
@@ -169,12 +144,7 @@ def _describe(
 ) -> tuple[bytes, bytes]:
     """A leaf's fields and a payload's context."""
     blind = identity.namespace.blind
-    leaf = {
-        "writer": writer,
-        "token": identity.token_id,
-        "principal": blind(identity.principal),
-        "upstream": upstream,
-    }
+    leaf = {"writer": writer, "token": identity.token_id, "principal": blind(identity.principal), "upstream": upstream}
     context = {"principal": identity.principal, "client": client}
     if method is not None:
         leaf["method"] = method if method in methods.STANDARD else blind(method)

@@ -28,12 +28,8 @@ _CALL_FIELDS = ("call", "writer", "upstream", "method", "tool", "session", "toke
 async def living_writers(log: Log) -> dict[str, dict[str, Any]]:
     """What each running process last said about itself."""
     rows = await log.database.fetch("SELECT id, sealed FROM writers")
-    said = {
-        writer: orjson.loads(log.namespaces.system.unseal(sealed, writer.encode())) for writer, sealed in rows
-    }
-    return {
-        writer: status for writer, status in said.items() if time.time() - status["seen"] < DEAD_AFTER_SECONDS
-    }
+    said = {writer: orjson.loads(log.namespaces.system.unseal(sealed, writer.encode())) for writer, sealed in rows}
+    return {writer: status for writer, status in said.items() if time.time() - status["seen"] < DEAD_AFTER_SECONDS}
 
 
 async def close_orphans(log: Log, own_id: str = "", own_calls: Collection[str] = ()) -> None:
@@ -69,9 +65,7 @@ async def _unknown(log: Log, idx: int) -> Record:
     context = open_payload(namespace, leaf, sealed).context
     kept = {name: value for name, value in context.items() if name not in ("namespace", "edits")}
     fields = {name: leaf[name] for name in _CALL_FIELDS if name in leaf} | {"outcome": "unknown", "size": 0}
-    return Record(
-        namespace, "result", members(fields), members(kept | {"reason": "its proxy stopped running"})
-    )
+    return Record(namespace, "result", members(fields), members(kept | {"reason": "its proxy stopped running"}))
 
 
 class Heartbeat:
@@ -89,9 +83,7 @@ class Heartbeat:
         status, writer = self._status(), self._journal.writer_id
         if not status and not self._journal.open_calls:
             return
-        sealed = self._log.namespaces.system.seal(
-            orjson.dumps({**status, "seen": time.time()}), writer.encode()
-        )
+        sealed = self._log.namespaces.system.seal(orjson.dumps({**status, "seen": time.time()}), writer.encode())
         living = [] if self._written else [list(await living_writers(self._log))]
 
         async def write(change: Change) -> None:

@@ -40,9 +40,7 @@ class Releaser:
         if request.upstream.per_namespace and result.get("cacheScope") == "public":
             edits = splice.merge(edits, {"result": {"cacheScope": b'"private"'}})
         if call and repeated:
-            await self._journal.message(
-                request.caller, request.upstream.name, call, "upstream", response.raw, None
-            )
+            await self._journal.message(request.caller, request.upstream.name, call, "upstream", response.raw, None)
         elif call:
             outcome = methods.outcome_of(response)
             if outcome == "error" and call.outcome == "cancelled":
@@ -52,13 +50,7 @@ class Releaser:
         return splice.edit(response.raw, edits)
 
     async def other(
-        self,
-        caller: Caller,
-        upstream: str,
-        conversation: Conversation,
-        call: Call | None,
-        frame: Frame,
-        edits: Edits,
+        self, caller: Caller, upstream: str, conversation: Conversation, call: Call | None, frame: Frame, edits: Edits
     ) -> bytes:
         """Release a question, a notification, or an answer to no request that we know of."""
         if frame.method is None:
@@ -82,10 +74,6 @@ class Releaser:
         if request.method == "tools/list":
             first_page = request.first_page
             if watched:
-                await self._definitions.see_tools(
-                    identity.namespace, upstream.name, response, first_page=first_page
-                )
-            return request.endpoint.dress_tools(
-                identity, response, first_page=first_page, modern=request.modern
-            )
+                await self._definitions.see_tools(identity.namespace, upstream.name, response, first_page=first_page)
+            return request.endpoint.dress_tools(identity, response, first_page=first_page, modern=request.modern)
         return {}

@@ -93,16 +93,12 @@ class Appender:
         await self._follow(head, reader, stored, outside)
         self._head = head
 
-    async def _follow(
-        self, head: Head, reader: Reader, stored: Checkpoint, outside: Checkpoint | None
-    ) -> None:
+    async def _follow(self, head: Head, reader: Reader, stored: Checkpoint, outside: Checkpoint | None) -> None:
         if outside and outside != stored and not self.extends_outside:
             await proofs.require_extends(reader, stored, outside, str(self._outside.path))
         start = head.tree.size
         rows = await reader.fetch(
-            "SELECT leaf FROM records WHERE idx >= ? ORDER BY idx LIMIT ?",
-            start,
-            max(0, stored.size - start) + 1,
+            "SELECT leaf FROM records WHERE idx >= ? ORDER BY idx LIMIT ?", start, max(0, stored.size - start) + 1
         )
         head.follow([leaf for (leaf,) in rows], stored)
         self._checked = outside
@@ -110,9 +106,7 @@ class Appender:
     async def _load(self, reader: Reader) -> Head:
         [(settled, mac)] = await reader.fetch("SELECT settled, chains_mac FROM head")
         chains = dict(await reader.fetch("SELECT ns, last FROM chains"))
-        if isinstance(settled, int) and all(
-            type(ns) is str and type(last) is bytes for ns, last in chains.items()
-        ):
+        if isinstance(settled, int) and all(type(ns) is str and type(last) is bytes for ns, last in chains.items()):
             head = Head(self._system, Tree(), chains)
             if mac == chains_mac(self._system, settled, head.settled_sum):
                 head.tree = await proofs.subtree(reader, 0, (settled - 1) // TILE * TILE)

@@ -12,9 +12,8 @@ from mcp_audit_proxy.ledger.cipher import Cipher
 from mcp_audit_proxy.ledger.merkle import Tree, leaf_hash
 from mcp_audit_proxy.ledger.record import Record
 
-
-def record_mac(system: Cipher, hashed: bytes) -> bytes:
-    return system.mac(b"leaf\0" + hashed)
+LEAF_MAC = b"leaf\0"
+"""A record's MAC is the system's, of this and its leaf hash."""
 
 
 def chains_sum(system: Cipher, chains: Mapping[str, bytes]) -> int:
@@ -58,12 +57,13 @@ class Head:
         time_us = max(now_us, self._time_us)
         chains: dict[str, bytes] = {}
         rows: list[Any] = []
+        mac = self._system.mac
         for record in records:
             ns = record.ns
             prev = chains.get(ns) or self._unsettled.get(ns) or self._settled.get(ns)
             leaf = record.leaf(tree.size, time_us, prev)
             chains[ns] = hashed = leaf_hash(leaf)
-            rows += (tree.size, leaf, record_mac(self._system, hashed), record.sealed)
+            rows += (tree.size, leaf, mac(LEAF_MAC + hashed), record.sealed)
             tree.append(hashed)
         return Extension(tree, chains, time_us, key.sign(tree.size, tree.root()), rows)
 
@@ -89,9 +89,7 @@ class Head:
         """The rows of `chains` that are out of date at the end of `extension`, and the new sum."""
         changed = self._unsettled | extension.chains
         before = {ns: self._settled[ns] for ns in changed if ns in self._settled}
-        return changed, self.settled_sum ^ chains_sum(self._system, before) ^ chains_sum(
-            self._system, changed
-        )
+        return changed, self.settled_sum ^ chains_sum(self._system, before) ^ chains_sum(self._system, changed)
 
     def settle(self, changed: Mapping[str, bytes], total: int) -> None:
         self._settled.update(changed)

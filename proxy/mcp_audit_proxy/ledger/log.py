@@ -109,9 +109,7 @@ async def _begin_log(folder: Folder) -> None:
     )
     async with folder.database.transaction() as writer:
         namespace = ("INSERT INTO namespaces VALUES (?, ?, ?)", (SYSTEM, system.blind(SYSTEM), sealed))
-        await writer.run(
-            [*schema.upgrade("core", schema.CORE, 0), namespace, append.guard, *append.statements]
-        )
+        await writer.run([*schema.upgrade("core", schema.CORE, 0), namespace, append.guard, *append.statements])
     append.committed()
     assert appender.checkpoint
     folder.outside.replace(appender.checkpoint, None)

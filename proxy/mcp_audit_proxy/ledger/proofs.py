@@ -27,9 +27,7 @@ async def subtree(reader: Reader, start: int, end: int) -> merkle.Tree:
     stored_end = start
     for level, position in merkle.subtrees(start, end):
         if level >= merkle.STORED_LEVEL:
-            rows = await reader.fetch(
-                "SELECT hash FROM nodes WHERE level = ? AND position = ?", level, position
-            )
+            rows = await reader.fetch("SELECT hash FROM nodes WHERE level = ? AND position = ?", level, position)
             edge.append(_as_bytes(rows[0][0] if rows else None))
             stored_end += 1 << level
     tree = merkle.Tree(stored_end - start, edge)
@@ -57,8 +55,7 @@ async def require_included(reader: Reader, checkpoint: Checkpoint, index: int, l
 async def require_extends(reader: Reader, checkpoint: Checkpoint, earlier: Checkpoint, what: str) -> None:
     if earlier.size > checkpoint.size:
         raise Tampered(
-            f"the log ends here, but {what} covers {earlier.size} records: it was cut or rolled back",
-            checkpoint.size,
+            f"the log ends here, but {what} covers {earlier.size} records: it was cut or rolled back", checkpoint.size
         )
     proof = await consistency_proof(reader, earlier.size, checkpoint.size)
     if not merkle.extends(checkpoint.root, checkpoint.size, earlier.root, earlier.size, proof):

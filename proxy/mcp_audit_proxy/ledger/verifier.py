@@ -127,9 +127,7 @@ class Verifier:
     def _check_proofs(self, checkpoint: Checkpoint, proofs: Mapping[int, Sequence[bytes]]) -> None:
         ends = self._unlinked | dict(self.chains.values())
         for index, hashed in sorted(ends.items()):
-            if index not in proofs or not includes(
-                checkpoint.root, checkpoint.size, index, hashed, proofs[index]
-            ):
+            if index not in proofs or not includes(checkpoint.root, checkpoint.size, index, hashed, proofs[index]):
                 raise Tampered("it is not proven to be in the signed log", index)
         if missing := proofs.keys() - ends.keys() - {0}:
             raise Tampered("it is missing, though its proof is there", min(missing))
@@ -141,6 +139,4 @@ class Verifier:
         # The chains held, so the change is in a chain's last record, or the chain was redone up to it.
         ends = sorted(index for index, _ in self.chains.values())
         listed = ", ".join(map(str, ends[:10])) + (", ..." if len(ends) > 10 else "")
-        return Tampered(
-            f"the records are not the ones that {name} signs; the change is in a chain ending at {listed}"
-        )
+        return Tampered(f"the records are not the ones that {name} signs; the change is in a chain ending at {listed}")

@@ -52,9 +52,7 @@ _Changer = Callable[[Change], Awaitable[Any]]
 
 
 class Ledger:
-    def __init__(
-        self, database: Database, appender: Appender, outside: CheckpointFile, reserve_bytes: int
-    ) -> None:
+    def __init__(self, database: Database, appender: Appender, outside: CheckpointFile, reserve_bytes: int) -> None:
         self._database = database
         self._appender = appender
         self._outside = outside
@@ -102,7 +100,8 @@ class Ledger:
         self._records.append(record)
         self._waiters.append(future)
         self._queued_bytes += len(record.sealed)
-        self._nudge()
+        if self._wake:
+            self._nudge()
         return future
 
     def owe(self, record: Record) -> None:
@@ -223,9 +222,7 @@ class Ledger:
         if isinstance(error, Tampered):
             error.hint = _STOPPED_HINT
             self._stopped = error
-        failure = (
-            error if isinstance(error, ProxyError) else StoreError(f"the log cannot be written: {error!r}")
-        )
+        failure = error if isinstance(error, ProxyError) else StoreError(f"the log cannot be written: {error!r}")
         if self._appender.checkpoint and str(failure) != str(self._failure):
             log.error("calls are refused", reason=str(failure), hint=failure.hint)
         self._failure = failure
@@ -272,9 +269,7 @@ class Ledger:
         if free is None or free >= self._reserve_bytes:
             self._short_of_space = None
         elif not self._short_of_space:
-            self._short_of_space = StoreError(
-                f"less than {self._reserve_bytes} bytes of disk are free (reserve_bytes)"
-            )
+            self._short_of_space = StoreError(f"less than {self._reserve_bytes} bytes of disk are free (reserve_bytes)")
             log.error("new calls are refused", reason=str(self._short_of_space))
 
     async def _index(self) -> None:

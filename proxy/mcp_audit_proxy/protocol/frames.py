@@ -70,9 +70,7 @@ class _Keys:
         for key in keys:
             if key not in self.exact:
                 if (folded := key.casefold()) in seen:
-                    raise Refusal(
-                        INVALID_REQUEST, "two keys, or a key and a standard one, differ only in case"
-                    )
+                    raise Refusal(INVALID_REQUEST, "two keys, or a key and a standard one, differ only in case")
                 seen.add(folded)
 
 

@@ -28,15 +28,7 @@ UNRECORDED = OPENINGS | {
 """Every other request is recorded, so a method that we have never heard of is too."""
 
 STANDARD_CALLS = frozenset(
-    {
-        "tools/call",
-        "resources/read",
-        "prompts/get",
-        "tasks/get",
-        "tasks/result",
-        "tasks/update",
-        "tasks/cancel",
-    }
+    {"tools/call", "resources/read", "prompts/get", "tasks/get", "tasks/result", "tasks/update", "tasks/cancel"}
 )
 
 STANDARD = (
@@ -46,17 +38,7 @@ STANDARD = (
 )
 """Names that no caller chose, and which a leaf may therefore hold."""
 
-OUTCOMES = (
-    "ok",
-    "tool_error",
-    "error",
-    "denied",
-    "cancelled",
-    "input_required",
-    "task",
-    "unknown",
-    "pending",
-)
+OUTCOMES = ("ok", "tool_error", "error", "denied", "cancelled", "input_required", "task", "unknown", "pending")
 
 
 def outcome_of(response: Frame) -> str:
@@ -66,9 +48,7 @@ def outcome_of(response: Frame) -> str:
     kind = result.get("resultType")
     if kind == "input_required":
         return "input_required"
-    if kind == "task" or (
-        "task" in result and "content" not in result and "taskId" in fields(result["task"])
-    ):
+    if kind == "task" or ("task" in result and "content" not in result and "taskId" in fields(result["task"])):
         return "task"
     return "tool_error" if result.get("isError") is True else "ok"
 

@@ -67,9 +67,7 @@ class EventParser:
         events = []
         if b"\n" in chunk or b"\r" in chunk:
             start = 0
-            while end := _BETWEEN_EVENTS.match(buffer, start) or _BLANK_LINE.search(
-                buffer, max(start, searched)
-            ):
+            while end := _BETWEEN_EVENTS.match(buffer, start) or _BLANK_LINE.search(buffer, max(start, searched)):
                 if end.end() - start > self._limit:
                     raise EventTooLarge
                 events.append(Event(bytes(buffer[start : end.end()])))

@@ -64,7 +64,5 @@ def insert_rows(table: str, width: int, values: Sequence[Any], suffix: str = "")
     statements: list[Statement] = []
     for start in range(0, len(values), step):
         part = values[start : start + step]
-        statements.append(
-            (f"INSERT INTO {table} VALUES {row}{f',{row}' * (len(part) // width - 1)} {suffix}", part)
-        )
+        statements.append((f"INSERT INTO {table} VALUES {row}{f',{row}' * (len(part) // width - 1)} {suffix}", part))
     return statements

@@ -200,9 +200,7 @@ class SqliteDatabase:
         self._reader_slots = asyncio.Semaphore(_MAX_READERS)
         self._files: dict[Path, int] = {}
         self._index_path = Path(f"{path}-index")
-        self._indexer = _Connection(
-            self._index_path, ("PRAGMA synchronous = NORMAL; ATTACH ? AS log", (str(path),))
-        )
+        self._indexer = _Connection(self._index_path, ("PRAGMA synchronous = NORMAL; ATTACH ? AS log", (str(path),)))
         self._copier = _Connection(path)
         self._copying: asyncio.Future[None] | None = None
         self._copied_pages = 0

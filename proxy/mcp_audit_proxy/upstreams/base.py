@@ -66,9 +66,7 @@ class Failure(Refusal):
 
     def __init__(self, message: str, *, ran: bool, withheld: bytes | None = None) -> None:
         # Load balancers repeat a request after a 5xx, which must not happen to one that may have run.
-        super().__init__(
-            UPSTREAM_FAILED, message + ("; the call may have run" if ran else ""), 200 if ran else 502
-        )
+        super().__init__(UPSTREAM_FAILED, message + ("; the call may have run" if ran else ""), 200 if ran else 502)
         self.ran = ran
         self.withheld = withheld
         """Set if an answer came that could not be read: its bytes, or none if they were too many."""

@@ -58,9 +58,7 @@ class BuiltinUpstream(Upstream):
         except Failure:
             raise
         except Refusal as refusal:
-            response = frames.parse(
-                frames.error_frame(request.raw_id, refusal.code, str(refusal), refusal.data)
-            )
+            response = frames.parse(frames.error_frame(request.raw_id, refusal.code, str(refusal), refusal.data))
         session = os.urandom(16).hex() if request.method == "initialize" and not request.modern else None
         return Reply(serving.status_for(request, response), Message(response), session=session)
 
@@ -97,9 +95,7 @@ class BuiltinUpstream(Upstream):
             answer = {"status": "error", "error": str(error), "code": error.code}
         except Exception as error:
             known = isinstance(error, ProxyError)
-            logger.error(
-                "a tool failed", upstream=self.name, tool=name, reason=str(error), exc_info=not known
-            )
+            logger.error("a tool failed", upstream=self.name, tool=name, reason=str(error), exc_info=not known)
             raise Failure(f'upstream "{self.name}" failed; see the proxy\'s log', ran=True) from None
         text = orjson.dumps(answer)
         content = [{"type": "text", "text": text.decode()}]
@@ -132,11 +128,7 @@ def _define(tool: Tool) -> dict[str, Any]:
         "name": tool.name,
         "description": tool.description,
         "inputSchema": {"type": "object", "properties": schema["properties"], "required": schema["required"]},
-        "annotations": {
-            "readOnlyHint": tool.read_only,
-            "destructiveHint": tool.destructive,
-            "openWorldHint": False,
-        },
+        "annotations": {"readOnlyHint": tool.read_only, "destructiveHint": tool.destructive, "openWorldHint": False},
     }
 
 

@@ -78,9 +78,7 @@ class Launcher:
             )
         except OSError as error:
             log.error("cannot start", upstream=self._name, reason=str(error))
-            raise Failure(
-                f'upstream "{self._name}" could not be started; see the proxy\'s log', ran=False
-            ) from None
+            raise Failure(f'upstream "{self._name}" could not be started; see the proxy\'s log', ran=False) from None
         return child
 
 
@@ -149,9 +147,7 @@ class Child(asyncio.SubprocessProtocol):
                 log.info("stderr", upstream=self._name, line=line.decode(errors="replace"))
             elif line.complete:
                 log.info(
-                    "stderr",
-                    upstream=self._name,
-                    line=line.ends.replace(b"\0", b" ... ").decode(errors="replace"),
+                    "stderr", upstream=self._name, line=line.ends.replace(b"\0", b" ... ").decode(errors="replace")
                 )
 
     def _report_soon(self) -> None:
@@ -162,9 +158,7 @@ class Child(asyncio.SubprocessProtocol):
         if not self._reported:
             self._reported = True
             status = self._process.get_returncode()
-            self._receiver.channel_closed(
-                "closed its output" if status is None else f"exited with status {status}"
-            )
+            self._receiver.channel_closed("closed its output" if status is None else f"exited with status {status}")
 
     async def _exits(self) -> bool:
         with suppress(TimeoutError):

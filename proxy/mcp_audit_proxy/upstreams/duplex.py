@@ -19,13 +19,7 @@ from mcp_audit_proxy.protocol.frames import (
     Refusal,
     fields,
 )
-from mcp_audit_proxy.protocol.methods import (
-    CAPABILITIES_KEY,
-    CLIENT_KEY,
-    IMPLEMENTATION,
-    LOG_LEVEL_KEY,
-    MODERN_VERSION,
-)
+from mcp_audit_proxy.protocol.methods import CAPABILITIES_KEY, CLIENT_KEY, IMPLEMENTATION, LOG_LEVEL_KEY, MODERN_VERSION
 from mcp_audit_proxy.protocol.splice import Edits
 from mcp_audit_proxy.settings import UpstreamSettings
 from mcp_audit_proxy.upstreams import serving, template
@@ -44,9 +38,7 @@ _PATIENT_PROBE_SECONDS = 30
 _REMEMBER_ERA_SECONDS = 600
 _QUESTIONS = ("sampling", "elicitation", "roots")
 _PROBE = frames.own_frame(
-    "server/discover",
-    {"_meta": {VERSION_KEY: MODERN_VERSION, CAPABILITIES_KEY: {}, CLIENT_KEY: IMPLEMENTATION}},
-    -1,
+    "server/discover", {"_meta": {VERSION_KEY: MODERN_VERSION, CAPABILITIES_KEY: {}, CLIENT_KEY: IMPLEMENTATION}}, -1
 )
 
 
@@ -117,9 +109,7 @@ class DuplexUpstream(Upstream):
             else:
                 if not link.closed:
                     return link
-        raise Refusal(
-            INVALID_REQUEST, f'upstream "{self.name}" has not answered as a modern server; use initialize'
-        )
+        raise Refusal(INVALID_REQUEST, f'upstream "{self.name}" has not answered as a modern server; use initialize')
 
     def _learn_era(self, instance: Instance, welcome: Frame | None) -> None:
         if welcome and not _is_modern(welcome):
@@ -156,9 +146,7 @@ class DuplexUpstream(Upstream):
 
     def _session(self, sender: Sender) -> tuple[Session, Instance]:
         if sender.session is None:
-            raise Refusal(
-                INVALID_REQUEST, "send initialize first, and then its Mcp-Session-Id with each request"
-            )
+            raise Refusal(INVALID_REQUEST, "send initialize first, and then its Mcp-Session-Id with each request")
         sessions = self._sessions[sender.identity.namespace.name]
         if not (found := sessions.get(sender.session)):
             raise Refusal(UNKNOWN_SESSION, "the session has ended; initialize again", 404)

@@ -31,24 +31,8 @@ _PER_HOP = frozenset(
         *("content-length", "content-encoding", "mcp-session-id"),
     }
 )
-_NOT_SENT = _PER_HOP | {
-    "authorization",
-    "cookie",
-    "host",
-    "origin",
-    "accept-encoding",
-    "forwarded",
-    "x-real-ip",
-}
-_NOT_SENT_PREFIXES = (
-    "x-audit-",
-    "proxy-",
-    "x-forwarded-",
-    "x-http-method",
-    "x-method-",
-    "x-original-",
-    "x-rewrite-",
-)
+_NOT_SENT = _PER_HOP | {"authorization", "cookie", "host", "origin", "accept-encoding", "forwarded", "x-real-ip"}
+_NOT_SENT_PREFIXES = ("x-audit-", "proxy-", "x-forwarded-", "x-http-method", "x-method-", "x-original-", "x-rewrite-")
 _NOT_RETURNED = _PER_HOP | {
     "date",
     "server",
@@ -119,9 +103,7 @@ class HttpUpstream(Upstream):
         if sender.session is not None:
             headers["Mcp-Session-Id"] = sender.session
         try:
-            response = await self._client.request(
-                method, url, data=body, headers=headers, allow_redirects=False
-            )
+            response = await self._client.request(method, url, data=body, headers=headers, allow_redirects=False)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ValueError) as error:
             log.warning("cannot connect", upstream=self.name, reason=_describe(error))
             raise Failure(f'upstream "{self.name}" cannot be reached', ran=False) from None
@@ -139,9 +121,7 @@ class HttpUpstream(Upstream):
             raise Failure(f'upstream "{self.name}" refused the proxy\'s credentials', ran=False)
         if 300 <= status < 400:
             target = headers.get("Location", "").partition("?")[0]
-            log.warning(
-                "redirects are not followed; configure the final URL", upstream=self.name, location=target
-            )
+            log.warning("redirects are not followed; configure the final URL", upstream=self.name, location=target)
             raise Failure(f'upstream "{self.name}" answered with a redirect', ran=False)
         reply = Reply(status, headers=[item for item in headers.items() if _is_returned(item[0])])
         reply.session = headers.get("Mcp-Session-Id")

@@ -70,9 +70,7 @@ class Instance:
             recipe = self._recipe
             recipe.pool.admit(self)
             self._started_at = time.monotonic()
-            self._opening = Link(
-                recipe.name, recipe.max_frame_bytes, self._unasked, self._closed, private=self.private
-            )
+            self._opening = Link(recipe.name, recipe.max_frame_bytes, self._unasked, self._closed, private=self.private)
             self._starting = recipe.pool.tasks.spawn(self._start(self._opening))
         # Shielded: other clients may be waiting for the same start.
         outcome = await asyncio.shield(self._starting)
@@ -158,11 +156,7 @@ class Instance:
             logged = frame.method == "notifications/message"
             for ticket in tickets:
                 meta, method = ticket.request.meta, ticket.request.method
-                if (
-                    ticket.streams
-                    and method != "subscriptions/listen"
-                    and (LOG_LEVEL_KEY in meta or not logged)
-                ):
+                if ticket.streams and method != "subscriptions/listen" and (LOG_LEVEL_KEY in meta or not logged):
                     ticket.put(Message(frame))
                     break
 

@@ -40,12 +40,7 @@ class Ticket(Mailbox):
         """The reader has gone. If the answer was not read, tell the server and keep a way to record it."""
         if not self.ended:
             self.link.cancel(self, frames.own_frame("notifications/cancelled", {"requestId": 0}))
-        elif (
-            self.messages
-            and self.on_late_answer
-            and (last := self.messages.pop()).frame
-            and not last.frame.method
-        ):
+        elif self.messages and self.on_late_answer and (last := self.messages.pop()).frame and not last.frame.method:
             self.on_late_answer(last)
 
 
@@ -142,9 +137,7 @@ class Link:
         if ticket := self.tickets.get(frame.id):
             request = ticket.request
             edits: Edits = {} if self._private and ticket.key == request.id else {"id": request.raw_id}
-            if request.method == "subscriptions/listen" and SUBSCRIPTION_KEY in fields(
-                frame.result.get("_meta")
-            ):
+            if request.method == "subscriptions/listen" and SUBSCRIPTION_KEY in fields(frame.result.get("_meta")):
                 edits["result"] = {"_meta": {SUBSCRIPTION_KEY: request.raw_id}}
             ticket.put(Message(frame, edits))
             self._finish(ticket)
@@ -202,9 +195,7 @@ class Link:
         if raw_id := frames.outer_id(text):
             losers = [ticket] if (ticket := self.tickets.get(frames.load(raw_id))) else []
         elif last_chance:
-            losers = [
-                ticket for ticket in self.tickets.values() if ticket.request.method != "subscriptions/listen"
-            ]
+            losers = [ticket for ticket in self.tickets.values() if ticket.request.method != "subscriptions/listen"]
         else:
             return False
         for ticket in losers:

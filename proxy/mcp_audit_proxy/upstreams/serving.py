@@ -13,12 +13,7 @@ from mcp_audit_proxy.protocol.frames import (
 from mcp_audit_proxy.protocol.methods import CAPABILITIES_KEY, MODERN_VERSION
 from mcp_audit_proxy.upstreams.base import Outbound
 
-_MODERN_STATUS = {
-    HEADER_MISMATCH: 400,
-    MISSING_CAPABILITY: 400,
-    UNSUPPORTED_VERSION: 400,
-    METHOD_NOT_FOUND: 404,
-}
+_MODERN_STATUS = {HEADER_MISMATCH: 400, MISSING_CAPABILITY: 400, UNSUPPORTED_VERSION: 400, METHOD_NOT_FOUND: 404}
 
 
 def check_envelope(outbound: Outbound) -> None:
@@ -27,9 +22,7 @@ def check_envelope(outbound: Outbound) -> None:
     if frame.modern:
         complete = CAPABILITIES_KEY in frame.meta
     else:
-        complete = (
-            outbound.session is not None or outbound.headers.get("MCP-Protocol-Version", "") < MODERN_VERSION
-        )
+        complete = outbound.session is not None or outbound.headers.get("MCP-Protocol-Version", "") < MODERN_VERSION
     if not complete:
         raise Refusal(INVALID_PARAMS, f'"_meta" must hold "{VERSION_KEY}" and "{CAPABILITIES_KEY}"')
     if frame.modern and frame.method == "initialize":

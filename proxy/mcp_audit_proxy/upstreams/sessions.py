@@ -63,9 +63,7 @@ def audience(frame: Frame, sessions: Collection[Session], tickets: Sequence[Tick
         uri = str(frame.params.get("uri"))
         return [session for session in sessions if any(map(uri.startswith, session.subscriptions))]
     if frame.method == "notifications/message":
-        level = (
-            LOG_LEVELS.index(name) if (name := frame.params.get("level")) in LOG_LEVELS else len(LOG_LEVELS)
-        )
+        level = LOG_LEVELS.index(name) if (name := frame.params.get("level")) in LOG_LEVELS else len(LOG_LEVELS)
         calling = {ticket.owner for ticket in tickets if isinstance(ticket.owner, Session)}
         return [session for session in calling or sessions if level >= (session.level or 0)]
     return sessions

@@ -16,6 +16,4 @@ def fill(text: str, namespace: str) -> str:
 
 def is_templated(settings: UpstreamSettings) -> bool:
     texts = (settings.url, settings.command, settings.cwd, *settings.args)
-    return any(
-        PLACEHOLDER in (text or "") for text in (*texts, *settings.headers.values(), *settings.env.values())
-    )
+    return any(PLACEHOLDER in (text or "") for text in (*texts, *settings.headers.values(), *settings.env.values()))
