@@ -1,0 +1,1 @@
+"""What people write: flags, variables, our TOML, and MCP clients' own JSON."""

@@ -1,0 +1,148 @@
+"""Settings come from flags, then `MCP_AUDIT_*` variables, then a file. An unknown one stops start-up."""
+
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mcp_audit_proxy.config import client_file
+from mcp_audit_proxy.config.jsonc import Document
+from mcp_audit_proxy.config.shapes import did_you_mean, fit, known_keys, upstream_name
+from mcp_audit_proxy.config.variables import Variables
+from mcp_audit_proxy.errors import ProxyError
+from mcp_audit_proxy.settings import (
+    CONFIG_VARIABLE,
+    NAMESPACE_VARIABLE,
+    PREFIX,
+    TOKEN_VARIABLE,
+    URL_VARIABLE,
+    Settings,
+    UpstreamSettings,
+)
+
+# Kubernetes defines such variables for every Service, and ours is likely named mcp-audit-something.
+_SERVICE_LINK = re.compile(r".*_(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)=.*|.*_PORT=(tcp|udp)://.*")
+_NOT_SETTINGS = (NAMESPACE_VARIABLE, TOKEN_VARIABLE, URL_VARIABLE, CONFIG_VARIABLE)
+_SHAPES = {field.name: field.type for field in msgspec.structs.fields(Settings) if field.name != "upstreams"}
+_FOR_A_URL = ("headers", "oauth", "ca_file", "client_cert", "client_key")
+_FOR_A_COMMAND = ("args", "env", "cwd")
+
+
+def load_settings(
+    environment: Mapping[str, str],
+    flags: Mapping[str, Any],
+    path: Path | None = None,
+    target: tuple[str, Mapping[str, Any]] | None = None,
+    *,
+    upstreams: bool = True,
+) -> Settings:
+    """`target` is the upstream on the command line. A flag that is None or empty was not given.
+
+    Without `upstreams`, those in the file are not read, and their secrets need not be set.
+    """
+    values: dict[str, Any] = {}
+    found: dict[str, UpstreamSettings] = {}
+    if path:
+        with about(path):
+            values, found = _from_file(path, environment, upstreams=upstreams)
+    values |= _from_environment(environment)
+    for name, value in flags.items():
+        if value is not None and value != ():
+            values[name] = fit(value, _SHAPES[name], f"--{name.replace('_', '-')}", Path())
+    if target:
+        found = {name: msgspec.structs.replace(one, primary=False) for name, one in found.items()}
+        _add(found, target[0], _upstream({**target[1], "primary": True}, target[0], Path()))
+    if values.get("tls_key") and not values.get("tls_cert"):
+        raise ProxyError("tls_key is set without tls_cert")
+    return Settings(**values, upstreams=found)
+
+
+@contextmanager
+def about(path: Path) -> Iterator[None]:
+    """Put the file's name in front of whatever is wrong with it."""
+    try:
+        yield
+    except ProxyError as error:
+        raise ProxyError(f"{path}: {error}", error.hint) from None
+    except UnicodeDecodeError:
+        raise ProxyError(f"{path}: this is not UTF-8 text", "save it as UTF-8") from None
+    except OSError as error:
+        raise ProxyError(f"{path}: {error.strerror}") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ProxyError(f"{path}: {error}") from None
+
+
+def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
+    known = {PREFIX + name.upper(): name for name in _SHAPES}
+    found = {}
+    for variable, text in environment.items():
+        if not variable.startswith(PREFIX) or variable in _NOT_SETTINGS or _SERVICE_LINK.match(f"{variable}={text}"):
+            continue
+        if not (name := known.get(variable)):
+            raise ProxyError(f"unknown setting {variable}", did_you_mean(variable, [*known, *_NOT_SETTINGS]))
+        if text := text.strip():
+            value = text.replace(",", " ").split() if _SHAPES[name] == list[str] else text
+            found[name] = fit(value, _SHAPES[name], variable, Path())
+    return found
+
+
+def _from_file(
+    path: Path, environment: Mapping[str, str], *, upstreams: bool
+) -> tuple[dict[str, Any], dict[str, UpstreamSettings]]:
+    text, folder = path.read_text("utf-8-sig"), path.absolute().parent
+    variables = Variables(environment, folder)
+    values, entries = {}, []
+    if text.lstrip().startswith(("{", "/")):
+        document = Document(text)
+        if not (sections := client_file.sections(document.value)):
+            raise client_file.no_sections(document.value)
+        for section in sections if upstreams else ():
+            for name, written in document.get(section).items():
+                place = ".".join((*section, name))
+                if (entry := client_file.as_upstream(written, place, variables, folder)) is not None:
+                    entries.append((name, place, entry))
+    else:
+        table = known_keys(tomllib.loads(text), Settings.__struct_fields__, "")
+        for name, written in fit(table.pop("upstreams", {}), dict[str, Any], "upstreams", folder).items():
+            if upstreams:
+                entries.append((name, f"upstreams.{name}", variables.expand(written, f"upstreams.{name}")))
+        values = {
+            name: fit(variables.expand(value, name), _SHAPES[name], name, folder) for name, value in table.items()
+        }
+    found: dict[str, UpstreamSettings] = {}
+    for name, place, entry in entries:
+        _add(found, name, _upstream(entry, place, folder))
+    if len(primaries := [name for name, one in found.items() if one.primary]) > 1:
+        raise ProxyError(f"only one upstream can be the primary, not {' and '.join(primaries)}")
+    return values, found
+
+
+def _add(found: dict[str, UpstreamSettings], written: str, one: UpstreamSettings) -> None:
+    if (name := upstream_name(written)) in found:
+        raise ProxyError(f'two upstreams would be named "{name}"', "rename one")
+    found[name] = one
+
+
+def _upstream(entry: object, place: str, folder: Path) -> UpstreamSettings:
+    one: UpstreamSettings = fit(entry, UpstreamSettings, place, folder)
+    if bool(one.url) == bool(one.command):
+        raise ProxyError(f'"{place}" needs either a "command" or a "url"')
+    for name in _FOR_A_COMMAND if one.url else _FOR_A_URL:
+        if getattr(one, name):
+            raise ProxyError(f'"{place}" has a {"url" if one.url else "command"}, so "{name}" would have no effect')
+    if one.url and not re.fullmatch(r"(?i)https?://[^\s/?#]+\S*", one.url.strip()):
+        raise ProxyError(f'"{place}.url" is not a valid URL', "it must begin with http:// or https://")
+    if (oauth := one.oauth) and (oauth.client_id or oauth.client_secret or oauth.grant == "client_credentials"):
+        for name in ("issuer", "client_id", *(["client_secret"] if oauth.grant == "client_credentials" else [])):
+            if not getattr(oauth, name):
+                raise ProxyError(f'"{place}.oauth" needs "{name}"')
+    return msgspec.structs.replace(
+        one,
+        url=one.url and one.url.strip(),
+        command=one.command and str(Path(one.command).expanduser() if one.command[:2] == "~/" else one.command),
+        cwd=one.cwd and str(folder / Path(one.cwd).expanduser()),
+    )
