@@ -1,6 +1,7 @@
 """Every background task has an owner that awaits it."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -62,3 +63,10 @@ def _report(error: BaseException) -> None:
         log.error(str(error))
     else:
         log.error("a background task failed", exc_info=error)
+
+
+async def until(condition: Callable[[], bool], seconds: float, every: float = 0.01) -> None:
+    """Wait until `condition` holds, but no longer than `seconds`."""
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(every)

@@ -19,6 +19,10 @@ COMMAND = [sys.executable, "-m", "mcp_audit_proxy"]
 STDIO_SERVER = [sys.executable, str(ROOT / "tests/support/stdio_server.py")]
 
 
+def stdio_entry(*flags, **more):
+    return {"command": STDIO_SERVER[0], "args": [*STDIO_SERVER[1:], *flags], **more}
+
+
 async def eventually(check, seconds=15):
     """Return the first true value of `check`, which may be a coroutine function."""
     deadline = time.monotonic() + seconds
@@ -109,6 +113,13 @@ class Home:
 
     async def serve_stdio(self, *options, flags=(), env=None):
         return await self.serve(*options, "--", *STDIO_SERVER, *flags, env=env)
+
+    def write_config(self, servers):
+        (path := self.path.parent / "servers.json").write_text(json.dumps({"mcpServers": servers}))
+        return path
+
+    async def serve_config(self, servers, *options, env=None):
+        return await self.serve("--config", self.write_config(servers), *options, env=env)
 
     async def close(self):
         for client in self.clients:

@@ -51,7 +51,7 @@ class HttpServer:
         self.port = 0
 
     async def start(self, **options):
-        self._server = web.Server(self._handle, handler_cancellation=True)
+        self._server = web.Server(self.handle, handler_cancellation=True)
         self._listener = await asyncio.get_running_loop().create_server(self._server, "127.0.0.1", self.port, **options)
         self.port = self._listener.sockets[0].getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}/mcp"
@@ -70,7 +70,7 @@ class HttpServer:
     def received(self, method="tools/call"):
         return [seen for seen in self.seen if seen.frame.get("method", seen.request.method) == method]
 
-    async def _handle(self, request):
+    async def handle(self, request):
         self.seen.append(seen := Seen(request, await request.content.read()))
         method = seen.frame.get("method", request.method)
         if handler := self.handlers.get(method):
@@ -87,6 +87,8 @@ class HttpServer:
             welcome = {"protocolVersion": frame["params"]["protocolVersion"], "capabilities": {"tools": {}}}
             headers = {"Mcp-Session-Id": f"session-{len(self.seen)}"} if self.sessions else {}
             return seen.reply(welcome | {"serverInfo": {"name": "scripted", "version": "1"}}, headers=headers)
+        if frame["method"] == "server/discover":
+            return web.Response(status=400)
         if frame["method"] == "tools/list":
             return seen.reply({"tools": [{"name": "echo", "inputSchema": {"type": "object"}}]})
         return seen.reply(text_result("done"))

@@ -119,6 +119,8 @@ def answer(frame, line):
     capabilities = {"tools": {"listChanged": True}}
     instructions = {"instructions": os.environ["INSTRUCTIONS"]} if "INSTRUCTIONS" in os.environ else {}
     result = {}
+    if method == "initialize" and "modern" in FLAGS:
+        return send(id=frame["id"], error={"code": -32601, "message": "Method not found"})
     if method == "initialize":
         result = {"protocolVersion": params["protocolVersion"], "capabilities": capabilities, **instructions}
         result["serverInfo"] = {"name": "scripted", "version": "1"}
@@ -144,6 +146,7 @@ def answer(frame, line):
     return send(id=frame["id"], result=result)
 
 
+time.sleep(float(os.environ.get("START_SECONDS", 0)))
 signal.signal(signal.SIGTERM, lambda *_: "stubborn" in FLAGS or os._exit(0))
 for line in sys.stdin.buffer:
     frame = json.loads(line)

@@ -57,8 +57,9 @@ class CoreTables:
         self._tokens.compare(await reader.fetch("SELECT id, ns, hash, scopes, created, expires, revoked FROM tokens"))
         for token_id, ns, sealed in await reader.fetch("SELECT id, ns, sealed FROM tokens"):
             _require_sealed(namespaces[ns], sealed, token_id, "tokens", self._tokens.due[token_id][0])
-        for writer, sealed in await reader.fetch("SELECT id, sealed FROM writers"):
-            _require_sealed(system, sealed, str(writer), "writers", None)
+        for table in ("writers", "credentials"):
+            for key, sealed in await reader.fetch(f"SELECT id, sealed FROM {table}"):
+                _require_sealed(system, sealed, str(key), table, None)
 
 
 def _require_sealed(namespace: Namespace, sealed: object, key: str, table: str, idx: int | None) -> None:

@@ -12,9 +12,10 @@ from mcp_audit_proxy.gateway.client import Caller
 from mcp_audit_proxy.gateway.conversations import Conversation
 from mcp_audit_proxy.gateway.definitions import Definitions
 from mcp_audit_proxy.gateway.endpoint import Endpoint
+from mcp_audit_proxy.gateway.guest import Guest
 from mcp_audit_proxy.ledger.cipher import Namespace
 from mcp_audit_proxy.protocol import methods, splice
-from mcp_audit_proxy.protocol.frames import FORBIDDEN, INVALID_REQUEST, NAMESPACE_KEY, Frame, Refusal
+from mcp_audit_proxy.protocol.frames import FORBIDDEN, INVALID_REQUEST, NAMESPACE_KEY, Frame, Refusal, fields
 from mcp_audit_proxy.protocol.headers import Mirrors, check_mirrored, encode_value
 from mcp_audit_proxy.protocol.splice import Edits
 from mcp_audit_proxy.upstreams.base import Upstream
@@ -25,6 +26,8 @@ class Route(Struct):
     """Where a frame is headed. Known before it is admitted, so that a refusal can say so too."""
 
     upstream: Upstream
+    renamed: str | None = None
+    """The name at the upstream, if it is not the one that the client used."""
     tool: str | None = None
     listed: bool = False
     mirrors: Mirrors | None = None
@@ -54,23 +57,38 @@ def _open_session_id(namespace: Namespace, host: str, session_id: str | None) ->
 
 
 async def route(endpoint: Endpoint, definitions: Definitions, caller: Caller, frame: Frame) -> Route:
-    if frame.method != "tools/call" or type(public := frame.params.get("name")) is not str:
-        return Route(endpoint.host_for(caller.identity))
-    upstream, tool = endpoint.owner_of(public)
+    identity, named = caller.identity, frame.params
+    if frame.method == "completion/complete" and fields(named.get("ref")).get("type") == "ref/prompt":
+        named = named["ref"]
+    elif frame.method != "tools/call" and frame.method != "prompts/get":
+        return Route(endpoint.host_for(identity))
+    if type(public := named.get("name")) is not str:
+        return Route(endpoint.host_for(identity))
+    kind = "tools" if frame.method == "tools/call" else "prompts"
+    upstream, name = endpoint.owner_of(kind, public)
+    if isinstance(upstream, Guest) and upstream.scope in identity.scopes:
+        name = await upstream.own_name(identity, kind, public)
+    renamed = None if name == public else name
+    if kind == "prompts":
+        return Route(upstream, renamed)
     if isinstance(upstream, BuiltinUpstream):
-        return Route(upstream, tool, tool in upstream.definitions)
-    known = await definitions.recall(caller.identity.namespace, upstream.name)
-    return Route(upstream, tool, known.lists(tool), None if upstream.speaks_http else known.mirrors.get(tool))
+        return Route(upstream, renamed, name, name in upstream.definitions)
+    known = await definitions.recall(identity.namespace, upstream.name)
+    return Route(upstream, renamed, name, known.lists(name), None if upstream.speaks_http else known.mirrors.get(name))
 
 
-def require_scope(caller: Caller, upstream: Upstream) -> None:
-    if upstream.scope not in caller.identity.scopes:
-        raise Refusal(FORBIDDEN, f'this token lacks the scope "{upstream.scope}"', 403)
+def require_scope(endpoint: Endpoint, caller: Caller, to: Route) -> None:
+    if to.upstream.scope not in caller.identity.scopes:
+        frames_guests = isinstance(to.upstream, BuiltinUpstream) and endpoint.guests_of(caller.identity)
+        # A built-in primary also opens the session and holds the lists for a caller who may use only the guests.
+        if to.tool is not None or not frames_guests:
+            raise Refusal(FORBIDDEN, f'this token lacks the scope "{to.upstream.scope}"', 403)
 
 
 def admit(caller: Caller, frame: Frame, to: Route, *, recorded: bool) -> Admitted:
     """Raises Refusal."""
-    require_scope(caller, to.upstream)
+    if to.upstream.restricted and frame.method == "tools/call" and not (to.tool and to.upstream.allows(to.tool)):
+        raise Refusal(FORBIDDEN, "this tool may not be called through the proxy", 200)
     if frame.id is None and frame.method in methods.STANDARD_CALLS:
         raise Refusal(INVALID_REQUEST, f'"{frame.method}" needs an id')
     if frame.id is not None and frame.modern:
@@ -83,11 +101,12 @@ def admit(caller: Caller, frame: Frame, to: Route, *, recorded: bool) -> Admitte
     if frame.params.get("requestState") is not None:
         raw_state = splice.member(frame.raw, "params", "requestState")
         params["requestState"], admitted.parent = handles.unbind_state(namespace, to.upstream.name, raw_state)
-    if to.tool is not None and to.tool != frame.params["name"]:
-        params["name"] = orjson.dumps(to.tool)
+    if to.renamed is not None:
+        name: Edits = {"name": orjson.dumps(to.renamed)}
+        params |= {"ref": name} if frame.method == "completion/complete" else name
         if "Mcp-Name" in caller.headers:
             admitted.headers = headers = CIMultiDict(caller.headers)
-            headers["Mcp-Name"] = encode_value(to.tool)
+            headers["Mcp-Name"] = encode_value(to.renamed)
     if params:
         admitted.edits["params"] = params
     return admitted

@@ -38,11 +38,14 @@ class Request(Struct, eq=False):
     call: Call | None
     """None if the method is not one that is recorded."""
     answered: bool = False
+    task: Call | None = None
+    """The call that began the task which this request asks about."""
 
 
 class Question(Struct):
     """A request that an upstream has put to a client."""
 
+    upstream: Upstream
     call: Call | None
     recorded: bool
 

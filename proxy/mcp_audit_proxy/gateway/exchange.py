@@ -4,20 +4,21 @@ A modern client cancels by leaving. A legacy one does not, so its call is read t
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
-from mcp_audit_proxy.gateway import handles
+from mcp_audit_proxy.gateway import handles, notices
 from mcp_audit_proxy.gateway.client import CALL_ID_HEADER, JSON, Answer, Caller, Sink, refusal_answer
 from mcp_audit_proxy.gateway.conversations import Conversation, Conversations, Request
 from mcp_audit_proxy.gateway.journal import Call, Journal
 from mcp_audit_proxy.gateway.release import Releaser
-from mcp_audit_proxy.protocol import frames
+from mcp_audit_proxy.protocol import frames, splice
 from mcp_audit_proxy.protocol.frames import UPSTREAM_FAILED, Frame, Refusal
+from mcp_audit_proxy.protocol.methods import ACKNOWLEDGED
 from mcp_audit_proxy.tasks import Tasks
 from mcp_audit_proxy.upstreams.base import Failure, Message, Outbound, Reply, Stream, Upstream
 
@@ -55,12 +56,15 @@ class Exchange(Struct, eq=False):
     _sink: Sink
     request: Request | None = None
     call: Call | None = None
+    notices: Mapping[str, bytes] | None = None
+    """What this stream is to be told when a guest's lists change."""
     _stopped: Refusal | None = None
     _waiting: asyncio.Task[Any] | None = None
     _timer: asyncio.TimerHandle | None = None
     _streaming: bool = False
     _resumable: bool = False
     _must_deliver: bool = False
+    _takes_notices: bool = False
 
     def __enter__(self) -> "Exchange":
         self._shared.in_flight.setdefault(self._conversation, {})[self] = None
@@ -94,7 +98,7 @@ class Exchange(Struct, eq=False):
         except Refusal as refusal:
             return await self._fail(refusal)
         finally:
-            self._sink.on_gone = None
+            self._sink.on_gone, self._takes_notices = None, False
             if self._timer:
                 self._timer.cancel()
 
@@ -115,6 +119,10 @@ class Exchange(Struct, eq=False):
         else:
             seconds = _CANCELLED_SECONDS if call.outcome == "cancelled" else _ABANDONED_SECONDS
             self._stop_in(seconds, "the client left, and the upstream never answered")
+
+    async def announce(self, method: str) -> None:
+        if self._takes_notices and self.notices and method in self.notices:
+            await self._sink.send(self.notices[method], None)
 
     def late_answer(self, message: Message) -> None:
         """Record the answer to a call that was given up, since it says what really happened."""
@@ -172,7 +180,7 @@ class Exchange(Struct, eq=False):
                 if status != 200 and body is not frame.raw and frames.parse(body).error_code is None:
                     status = 200
                 return Answer(status, body, headers)
-            body = await self._release(frame, message)
+            body = await self._release(frame, message) or b""
         elif body and status < 300 and not call:
             await self._shared.journal.message(self._caller, self.upstream.name, None, "upstream", body, None)
         if request and status == 202 and not body:
@@ -188,6 +196,7 @@ class Exchange(Struct, eq=False):
         sink, request, conversations = self._sink, self.request, self._shared.conversations
         self._streaming, self._must_deliver = True, False
         await sink.open(reply.status, self._headers(reply), lone=reply.lone)
+        self._takes_notices = not request
         while message := await self._wait(stream.next):
             event = message.event
             if event and event.id:
@@ -195,13 +204,16 @@ class Exchange(Struct, eq=False):
                 if request and not request.modern and not self._resumable:
                     self._resumable = True
                     conversations.resumable.put(self._conversation, request.id, request)
-            await sink.send(await self._release(message.frame, message) if message.frame else None, event)
+            if not message.frame:
+                await sink.send(None, event)
+            elif released := await self._release(message.frame, message):
+                await sink.send(released, event)
             if sink.gone:
                 self.reconsider()
         if request and not request.answered and request.method != "subscriptions/listen":
             raise Failure(f'upstream "{self.upstream.name}" ended its stream without an answer', ran=True)
 
-    async def _release(self, frame: Frame, message: Message) -> bytes:
+    async def _release(self, frame: Frame, message: Message) -> bytes | None:
         shared, request, conversation = self._shared, self.request, self._conversation
         if frame.method is None:
             if request and ("id" in message.edits or _answers(frame, request)):
@@ -211,8 +223,10 @@ class Exchange(Struct, eq=False):
                     return await shared.releaser.answer(resumed, frame, message.edits)
                 except Refusal as refusal:
                     return refusal_answer(refusal, resumed.raw_id).body
+        elif frame.method == ACKNOWLEDGED and self.notices:
+            message.edits, self._takes_notices = splice.merge(message.edits, notices.granting(self.notices)), True
         call = self.call if request else self._only_call()
-        return await shared.releaser.other(self._caller, self.upstream.name, conversation, call, frame, message.edits)
+        return await shared.releaser.other(self._caller, self.upstream, conversation, call, message)
 
     def _only_call(self) -> Call | None:
         """A question on a session's own stream belongs to the session's call, if it has just one."""
@@ -228,6 +242,8 @@ class Exchange(Struct, eq=False):
                 return None
             if request.answered or (call and call.outcome == "cancelled"):
                 return None
+        if call and call.outcome == "cancelled" and isinstance(refusal, ClientLeft):
+            return Answer(202)
         if call and call.outcome == "pending":
             await close_call(self._shared.journal, call, refusal)
         answer = refusal_answer(refusal, request.raw_id if request else b"null", call.id if call else None)

@@ -1,28 +1,29 @@
 """No frame reaches an upstream except through here, and a call is recorded before it does."""
 
-import asyncio
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
+from msgspec.structs import astuple
 from multidict import CIMultiDict
 
-from mcp_audit_proxy.gateway import admission
+from mcp_audit_proxy.gateway import admission, notices
 from mcp_audit_proxy.gateway.admission import Route
 from mcp_audit_proxy.gateway.client import Answer, Caller, Sink, refusal_answer
 from mcp_audit_proxy.gateway.conversations import Conversation, Conversations, Request
 from mcp_audit_proxy.gateway.definitions import Definitions
 from mcp_audit_proxy.gateway.endpoint import Endpoint
-from mcp_audit_proxy.gateway.exchange import Exchange, Shared, close_call
+from mcp_audit_proxy.gateway.exchange import ClientLeft, Exchange, Shared, close_call
 from mcp_audit_proxy.gateway.journal import Journal
 from mcp_audit_proxy.gateway.release import Releaser, is_recorded_notification
+from mcp_audit_proxy.gateway.task_owners import TaskOwners
 from mcp_audit_proxy.ledger.log import Log
 from mcp_audit_proxy.protocol import frames, methods
 from mcp_audit_proxy.protocol.frames import INVALID_REQUEST, UNAVAILABLE, Frame, Refusal
-from mcp_audit_proxy.tasks import Tasks
-from mcp_audit_proxy.upstreams.base import Failure, Outbound, Reply, Sender
+from mcp_audit_proxy.tasks import Tasks, until
+from mcp_audit_proxy.upstreams.base import Failure, Outbound, Sender, Upstream
 
 _LAST_WORDS_SECONDS = 2
 
@@ -34,18 +35,19 @@ class Gateway:
         self._max_calls = max_calls
         self.journal = Journal(log.ledger)
         self.draining = False
-        self._definitions = Definitions(log)
+        self.definitions = Definitions(log)
         self._conversations = Conversations()
-        releaser = Releaser(self.journal, self._definitions, self._conversations)
+        self._task_owners = TaskOwners(log, self.journal)
+        releaser = Releaser(self.journal, self.definitions, self._conversations, self._task_owners)
         self._in_flight: dict[Conversation, dict[Exchange, None]] = {}
         self._shared = Shared(self.journal, releaser, self._conversations, Tasks(), self._in_flight)
 
     async def post(self, endpoint: Endpoint, caller: Caller, body: bytes, sink: Sink) -> Answer | None:
         """Take one frame from a client."""
-        frame = to = None
+        frame = to = task = None
         try:
             frame = frames.parse(body)
-            to = await admission.route(endpoint, self._definitions, caller, frame)
+            to = await admission.route(endpoint, self.definitions, caller, frame)
             if frame.modern:
                 caller.session_id = None
             conversation = admission.conversation_of(endpoint, caller)
@@ -53,11 +55,14 @@ class Gateway:
                 caller.client = methods.client_name(frame) or caller.client
             is_request = frame.method is not None and frame.id is not None
             recorded = is_request and frame.method not in methods.UNRECORDED
+            admission.require_scope(endpoint, caller, to)
             admitted = admission.admit(caller, frame, to, recorded=recorded)
             outbound = Outbound(caller.identity, conversation.session, admitted.headers, frame, admitted.edits)
             if not is_request:
                 return await self._post_message(caller, to, conversation, outbound, sink)
             self._check_capacity()
+            if frame.method in methods.ABOUT_TASKS:
+                task = await self._task_owners.require_owner(caller.identity.namespace, to.upstream, frame)
         except Refusal as refusal:
             return await self.refuse(endpoint, caller, refusal, body, frame=frame, to=to)
 
@@ -74,6 +79,7 @@ class Gateway:
             frame.modern,
             first_page,
             call,
+            task=task,
         )
         with Exchange(self._shared, caller, to.upstream, conversation, sink, request, call) as exchange:
             if call:
@@ -84,14 +90,36 @@ class Gateway:
                 if call.outcome == "cancelled":
                     return Answer(202)
                 outbound.call_id, outbound.on_late_answer = call.id, exchange.late_answer
+            elif endpoint.guests_of(caller.identity):
+                endpoint.wake_guests(caller.identity)
+                if frame.method == "subscriptions/listen":
+                    exchange.notices = notices.notices_for(frame)
+                    return await exchange.run(partial(notices.with_a_stream, to.upstream.send), outbound)
             return await exchange.run(to.upstream.send, outbound)
 
-    async def listen(self, endpoint: Endpoint, caller: Caller, sink: Sink) -> Answer | None:
-        """Open or resume a legacy session's own stream."""
-        return await self._visit(endpoint, caller, sink, endpoint.host_for(caller.identity).listen)
-
-    async def end_session(self, endpoint: Endpoint, caller: Caller, sink: Sink) -> Answer | None:
-        return await self._visit(endpoint, caller, sink, endpoint.host_for(caller.identity).end_session)
+    async def visit(self, method: str, endpoint: Endpoint, caller: Caller, sink: Sink) -> Answer | None:
+        """GET opens or resumes a legacy session's own stream, and DELETE ends the session."""
+        if method not in ("GET", "DELETE"):
+            return Answer(405, b"", [("Allow", "GET, POST, DELETE")])
+        upstream, headers = endpoint.host_for(caller.identity), caller.headers
+        try:
+            admission.require_scope(endpoint, caller, Route(upstream))
+            conversation = admission.conversation_of(endpoint, caller)
+        except Refusal as refusal:
+            return await self.refuse(endpoint, caller, refusal)
+        if (resume_at := headers.get("Last-Event-ID")) is not None:
+            headers = CIMultiDict(headers)
+            del headers["Last-Event-ID"]
+            if self._conversations.event_ids.get(conversation, resume_at.encode(errors="replace")):
+                headers["Last-Event-ID"] = resume_at
+        sender = Sender(caller.identity, conversation.session, headers)
+        with Exchange(self._shared, caller, upstream, conversation, sink) as exchange:
+            if method == "DELETE":
+                return await exchange.run(upstream.end_session, sender)
+            exchange.notices = notices.notices_for(None) if endpoint.merges else None
+            if endpoint.guests_of(caller.identity):
+                return await exchange.run(partial(notices.with_a_stream, upstream.listen), sender)
+            return await exchange.run(upstream.listen, sender)
 
     async def refuse(
         self,
@@ -116,15 +144,42 @@ class Gateway:
     async def drain(self, seconds: float) -> None:
         """Refuse new calls, give those in flight time to finish, and close the rest as `unknown`."""
         self.draining = True
-        await _until(lambda: not self.journal.open_calls, seconds)
+        await until(lambda: not self.journal.open_calls, seconds)
         reason = "the proxy is shutting down"
-        for exchange in chain.from_iterable(self._in_flight.values()):
+        for exchange in self._exchanges():
             exchange.stop(Failure(reason, ran=exchange.call is not None))
-        await _until(lambda: not self._in_flight, _LAST_WORDS_SECONDS)
+        await until(lambda: not self._in_flight, _LAST_WORDS_SECONDS)
         await self._shared.tasks.cancel()
         for call in list(self.journal.open_calls.values()):
             if call.outcome == "pending":
                 await close_call(self.journal, call, Failure(reason, ran=True))
+
+    async def finish(self) -> None:
+        """Wait for the records of answers that came while the upstreams were closing."""
+        await self._shared.tasks.finish()
+
+    def announce(self, namespace_id: str | None, kind: str) -> None:
+        """Tell one namespace's clients, or all, that the guests' tools or prompts have changed."""
+        for conversation, exchanges in self._in_flight.items():
+            for exchange in exchanges if namespace_id in (None, conversation.namespace_id) else ():
+                if exchange.notices:
+                    self._shared.tasks.spawn(exchange.announce(f"notifications/{kind}/list_changed"))
+
+    def listening_namespaces(self) -> set[str]:
+        return {key.namespace_id for key, exchanges in self._in_flight.items() if any(one.notices for one in exchanges)}
+
+    def is_awaiting(self, upstreams: Collection[Upstream]) -> bool:
+        """Is any request to these upstreams still to be answered?"""
+        asked = (one.request for one in self._exchanges() if one.request and one.upstream in upstreams)
+        return any(request.method != "subscriptions/listen" and not request.answered for request in asked)
+
+    def end_streams(self, upstreams: Collection[Upstream]) -> None:
+        for exchange in self._exchanges():
+            if exchange.upstream in upstreams:
+                exchange.stop(Failure("the upstream's settings have changed", ran=False))
+
+    def _exchanges(self) -> Iterator[Exchange]:
+        return chain.from_iterable(self._in_flight.values())
 
     def _check_capacity(self) -> None:
         if self.draining:
@@ -136,26 +191,27 @@ class Gateway:
         self, caller: Caller, to: Route, conversation: Conversation, outbound: Outbound, sink: Sink
     ) -> Answer | None:
         """Relay a notification, or a client's answer to an upstream's question."""
-        frame, upstream, call = outbound.frame, to.upstream, None
+        frame, upstream, call, forwarded = outbound.frame, to.upstream, None, True
         # Without a session, an id is all that an upstream goes by, and it may be another tenant's.
         safe_to_send = conversation.session is not None
         if frame.method is None:
             question = self._conversations.questions.pop(conversation, frame.id)
             if not question and not safe_to_send:
                 raise Refusal(INVALID_REQUEST, "this answers no request that was put to this caller")
-            call, recorded = (question.call, question.recorded) if question else (None, True)
+            upstream, call, recorded = astuple(question) if question else (upstream, None, True)
         elif frame.method == "notifications/cancelled":
             request = self._request_of(conversation, frame.params.get("requestId"))
             upstream = request.upstream if request else upstream
             recorded = not (request and await self._cancel(request, frame))
             call = request.call if request else None
-            if not request and not safe_to_send:
-                await self.journal.message(caller, upstream.name, None, "client", frame.raw, frame)
-                return Answer(202)
+            # A guest hears of it from its own session, under the id that it knows.
+            forwarded = not upstream.is_guest and (request is not None or safe_to_send)
         else:
             recorded = is_recorded_notification(frame.method)
         if recorded:
             await self.journal.message(caller, upstream.name, call, "client", frame.raw, frame)
+        if not forwarded:
+            return Answer(202)
         with Exchange(self._shared, caller, upstream, conversation, sink) as exchange:
             return await exchange.run(upstream.send, outbound)
 
@@ -171,29 +227,8 @@ class Gateway:
             return False
         await self.journal.result(call, "cancelled", notice.raw, {"reason": "the client cancelled it"})
         for exchange in self._in_flight.get(request.conversation, ()):
-            if exchange.request is request:
+            if exchange.request is request and request.upstream.is_guest:
+                exchange.stop(ClientLeft())
+            elif exchange.request is request:
                 exchange.reconsider()
         return True
-
-    async def _visit(
-        self, endpoint: Endpoint, caller: Caller, sink: Sink, ask: Callable[[Sender], Awaitable[Reply]]
-    ) -> Answer | None:
-        upstream, headers = endpoint.host_for(caller.identity), caller.headers
-        try:
-            admission.require_scope(caller, upstream)
-            conversation = admission.conversation_of(endpoint, caller)
-        except Refusal as refusal:
-            return await self.refuse(endpoint, caller, refusal)
-        if (resume_at := headers.get("Last-Event-ID")) is not None:
-            headers = CIMultiDict(headers)
-            del headers["Last-Event-ID"]
-            if self._conversations.event_ids.get(conversation, resume_at.encode(errors="replace")):
-                headers["Last-Event-ID"] = resume_at
-        with Exchange(self._shared, caller, upstream, conversation, sink) as exchange:
-            return await exchange.run(ask, Sender(caller.identity, conversation.session, headers))
-
-
-async def _until(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        await asyncio.sleep(0.01)

@@ -72,12 +72,16 @@ class Journal:
             self.open_calls.pop(call.id, None)
             raise Refusal(NOT_RECORDED, "the call was not run, because it could not be recorded", 503) from None
 
-    async def result(self, call: Call, outcome: str, raw: bytes, notes: Mapping[str, Any]) -> None:
+    async def result(
+        self, call: Call, outcome: str, raw: bytes, notes: Mapping[str, Any], task: str | None = None
+    ) -> None:
         """Raises Refusal, and then the result must not be released. It is recorded when that is possible again."""
         if outcome != "unknown" or call.outcome == "pending":
             call.outcome = outcome
         duration_us = (time.monotonic_ns() - call.started_ns) // 1000
         fields = b'%b,"outcome":"%b","duration":%d,"size":%d' % (call.fields, outcome.encode(), duration_us, len(raw))
+        if task:
+            fields += members({"task": task})
         context = call.context + members(notes)
         try:
             await self._write(call.namespace, "result", fields, context, raw)

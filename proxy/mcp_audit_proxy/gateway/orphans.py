@@ -12,9 +12,9 @@ import orjson
 
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.gateway.journal import Journal
-from mcp_audit_proxy.ledger import proofs
+from mcp_audit_proxy.gateway.recall import recall_call
 from mcp_audit_proxy.ledger.log import Log
-from mcp_audit_proxy.ledger.record import Record, members, open_payload
+from mcp_audit_proxy.ledger.record import Record, members
 from mcp_audit_proxy.ledger.writer import Change
 from mcp_audit_proxy.store import index
 from mcp_audit_proxy.tasks import Tasks
@@ -22,7 +22,6 @@ from mcp_audit_proxy.tasks import Tasks
 _BEAT_SECONDS = 5
 DEAD_AFTER_SECONDS = 20
 _BATCH = 500
-_CALL_FIELDS = ("call", "writer", "upstream", "method", "tool", "session", "token", "principal")
 
 
 async def living_writers(log: Log) -> dict[str, dict[str, Any]]:
@@ -55,17 +54,9 @@ async def close_orphans(log: Log, own_id: str = "", own_calls: Collection[str] =
 
 
 async def _unknown(log: Log, idx: int) -> Record:
-    # The request's fields are about to be signed again, so they must be proven first.
-    async with log.database.snapshot() as reader:
-        [(text, sealed)] = await reader.fetch("SELECT leaf, sealed FROM records WHERE idx = ?", idx)
-        checkpoint = await proofs.stored_checkpoint(reader, log.keys.signing.verifier)
-        await proofs.require_included(reader, checkpoint, idx, text)
-    leaf = orjson.loads(text)
-    namespace = await log.namespaces.get(leaf["ns"])
-    context = open_payload(namespace, leaf, sealed).context
-    kept = {name: value for name, value in context.items() if name not in ("namespace", "edits")}
-    fields = {name: leaf[name] for name in _CALL_FIELDS if name in leaf} | {"outcome": "unknown", "size": 0}
-    return Record(namespace, "result", members(fields), members(kept | {"reason": "its proxy stopped running"}))
+    call, _ = await recall_call(log, idx)
+    fields, context = members({"outcome": "unknown", "size": 0}), members({"reason": "its proxy stopped running"})
+    return Record(call.namespace, "result", call.fields + fields, call.context + context)
 
 
 class Heartbeat:
@@ -75,6 +66,7 @@ class Heartbeat:
         self._journal = journal
         self._status = status
         self._written = False
+        self._closed = False
         self._chores = Tasks()
         self._chores.every(_BEAT_SECONDS, self.beat)
         self._chores.every(_BEAT_SECONDS, self._sweep)
@@ -95,7 +87,12 @@ class Heartbeat:
         await self._log.ledger.transact(write)
         self._written = True
 
+    def beat_soon(self) -> None:
+        if not self._closed:
+            self._chores.spawn(self.beat())
+
     async def close(self) -> None:
+        self._closed = True
         await self._chores.cancel()
 
         async def leave(change: Change) -> None:

@@ -7,9 +7,11 @@ from mcp_audit_proxy.gateway.client import Caller
 from mcp_audit_proxy.gateway.conversations import Conversation, Conversations, Question, Request
 from mcp_audit_proxy.gateway.definitions import Definitions
 from mcp_audit_proxy.gateway.journal import Call, Journal
+from mcp_audit_proxy.gateway.task_owners import TaskOwners
 from mcp_audit_proxy.protocol import methods, splice
 from mcp_audit_proxy.protocol.frames import Frame
 from mcp_audit_proxy.protocol.splice import Edits
+from mcp_audit_proxy.upstreams.base import Message, Upstream
 from mcp_audit_proxy.upstreams.builtin import BuiltinUpstream
 
 _RECORDED_NOTIFICATIONS = ("notifications/cancelled", "notifications/tasks", "notifications/elicitation")
@@ -22,10 +24,13 @@ def is_recorded_notification(method: str) -> bool:
 class Releaser:
     """Each method returns the bytes for the client, or raises Refusal if they must be withheld."""
 
-    def __init__(self, journal: Journal, definitions: Definitions, conversations: Conversations) -> None:
+    def __init__(
+        self, journal: Journal, definitions: Definitions, conversations: Conversations, tasks: TaskOwners
+    ) -> None:
         self._journal = journal
         self._definitions = definitions
         self._conversations = conversations
+        self._tasks = tasks
 
     async def answer(self, request: Request, response: Frame, edits: Edits, *, late: bool = False) -> bytes:
         """`late` means that no client is waiting any more."""
@@ -46,34 +51,46 @@ class Releaser:
             if outcome == "error" and call.outcome == "cancelled":
                 outcome = "cancelled"
             notes: dict[str, Any] = {"edits": edits} if edits else {}
-            await self._journal.result(call, outcome, response.raw, notes | {"late": True} if late else notes)
+            task = self._tasks.begin(call, request.upstream, response) if outcome == "task" else None
+            await self._journal.result(call, outcome, response.raw, notes | {"late": True} if late else notes, task)
+            if request.task:
+                await self._tasks.see(request.task, request.method, response)
         return splice.edit(response.raw, edits)
 
     async def other(
-        self, caller: Caller, upstream: str, conversation: Conversation, call: Call | None, frame: Frame, edits: Edits
-    ) -> bytes:
-        """Release a question, a notification, or an answer to no request that we know of."""
+        self, caller: Caller, upstream: Upstream, conversation: Conversation, call: Call | None, message: Message
+    ) -> bytes | None:
+        """Release a question, a notification, or an answer to no request that we know of. None: not this caller's."""
+        frame, namespace = message.frame, caller.identity.namespace
+        assert frame
         if frame.method is None:
             recorded = True
-        elif frame.id is None:
-            recorded = is_recorded_notification(frame.method)
-        else:
+        elif frame.id is not None:
             recorded = frame.method != "ping"
-            self._conversations.questions.put(conversation, frame.id, Question(call, recorded))
+            self._conversations.questions.put(conversation, frame.id, Question(upstream, call, recorded))
+        elif frame.method.startswith("notifications/tasks"):
+            call = await self._tasks.call_of(namespace, upstream, frame.params.get("taskId"))
+            if not call and upstream.speaks_http and not upstream.per_namespace and conversation.session is None:
+                return None
+            recorded = not (call and await self._tasks.see(call, frame.method, frame))
+        else:
+            recorded = is_recorded_notification(frame.method)
         if recorded:
-            await self._journal.message(caller, upstream, call, "upstream", frame.raw, frame)
-        return splice.edit(frame.raw, edits)
+            await self._journal.message(caller, upstream.name, call, "upstream", frame.raw, frame)
+        return splice.edit(frame.raw, message.edits)
 
     async def _dress(self, request: Request, response: Frame) -> Edits:
-        identity, upstream = request.caller.identity, request.upstream
+        identity, upstream, endpoint = request.caller.identity, request.upstream, request.endpoint
         watched = response.error_code is None and not isinstance(upstream, BuiltinUpstream)
         if request.method in methods.OPENINGS:
             if watched:
                 await self._definitions.see_opening(identity.namespace, upstream.name, response)
-            return request.endpoint.dress_opening(identity, response)
-        if request.method == "tools/list":
+            return await endpoint.dress_opening(identity, response)
+        if request.method == "tasks/list":
+            return await self._tasks.own_only(identity.namespace, upstream, response)
+        if (kind := request.method.removesuffix("/list")) in methods.LISTS:
             first_page = request.first_page
-            if watched:
+            if watched and kind == "tools":
                 await self._definitions.see_tools(identity.namespace, upstream.name, response, first_page=first_page)
-            return request.endpoint.dress_tools(identity, response, first_page=first_page, modern=request.modern)
+            return await endpoint.dress_list(identity, kind, response, first_page=first_page, modern=request.modern)
         return {}

@@ -1,12 +1,10 @@
 """Opens a data folder. Keys, tables and record 0 are made once, however many processes start together."""
 
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-
-from filelock import AsyncFileLock
 
 from mcp_audit_proxy.errors import ProxyError, StoreError, Tampered
 from mcp_audit_proxy.ledger.appender import Appender
@@ -47,7 +45,7 @@ async def open_folder(home: Path, *, create: bool = False) -> AsyncIterator[Fold
     async with AsyncExitStack() as stack:
         try:
             home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            async with AsyncFileLock(home / ".lock", timeout=_LOCK_WAIT_SECONDS):
+            async with _turn_at(home):
                 _require_database(home, path)
                 if create and not path.exists():
                     home.chmod(0o700)
@@ -83,6 +81,15 @@ async def open_log(
             yield log
         finally:
             await ledger.close()
+
+
+def _turn_at(home: Path) -> AbstractAsyncContextManager[object]:
+    """Processes take turns only at making a folder. The checkpoint is the last thing made."""
+    if (home / "checkpoints" / "latest").exists() and (home / "audit.db-index").exists():
+        return nullcontext()
+    from filelock import AsyncFileLock
+
+    return AsyncFileLock(home / ".lock", timeout=_LOCK_WAIT_SECONDS)
 
 
 def _require_database(home: Path, path: Path) -> None:

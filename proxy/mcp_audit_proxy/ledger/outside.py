@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-from filelock import FileLock
-
 from mcp_audit_proxy.files import replace_file
 from mcp_audit_proxy.ledger.checkpoint import Checkpoint, VerifierKey
 
@@ -41,6 +39,9 @@ class CheckpointFile:
 
     def replace(self, checkpoint: Checkpoint, expected: Checkpoint | None) -> None:
         """Write `checkpoint`, unless the file has moved on from `expected`, which it is known to extend."""
+        # Importing it is a quarter of the start-up time, and no command needs it to start.
+        from filelock import FileLock
+
         self.path.parent.mkdir(mode=0o700, exist_ok=True)
         with FileLock(self.path.with_name(".lock"), timeout=5):
             if self._current_stamp() and self.path.read_bytes() != (expected and expected.note):

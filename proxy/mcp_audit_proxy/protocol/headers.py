@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from multidict import CIMultiDict
+
 from mcp_audit_proxy.protocol.frames import HEADER_MISMATCH, VERSION_KEY, Frame, Refusal, fields
 
 Mirrors: TypeAlias = Mapping[str, tuple[str, ...]]
@@ -64,6 +66,17 @@ def mirrored(request: Frame, mirrors: Mirrors) -> dict[str, str]:
         elif isinstance(value, str | int | float):
             expected[header] = str(value)
     return expected
+
+
+def request_headers(frame: Frame | None, legacy_version: str | None, mirrors: Mirrors) -> CIMultiDict[str]:
+    """The headers of a request that the proxy makes on behalf of a client which has none."""
+    headers = CIMultiDict(Accept="application/json, text/event-stream")
+    headers["Content-Type"] = "application/json"
+    if frame and frame.modern:
+        headers.update({name: encode_value(value) for name, value in mirrored(frame, mirrors).items()})
+    elif legacy_version and not (frame and frame.method == "initialize"):
+        headers["MCP-Protocol-Version"] = encode_value(legacy_version)
+    return headers
 
 
 def check_mirrored(request: Frame, headers: Mapping[str, str], mirrors: Mirrors) -> None:

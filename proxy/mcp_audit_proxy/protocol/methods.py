@@ -5,7 +5,7 @@ The legacy era (to 2025-11-25) opens with `initialize` and may keep a session. T
 """
 
 from mcp_audit_proxy import __version__
-from mcp_audit_proxy.protocol.frames import Frame, fields
+from mcp_audit_proxy.protocol.frames import VERSION_KEY, Frame, fields
 
 LEGACY_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 MODERN_VERSION = "2026-07-28"
@@ -17,6 +17,18 @@ LOG_LEVEL_KEY = "io.modelcontextprotocol/logLevel"
 SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
 
 IMPLEMENTATION = {"name": "mcp-audit-proxy", "version": __version__}
+
+OWN_META = {VERSION_KEY: MODERN_VERSION, CAPABILITIES_KEY: {}, CLIENT_KEY: IMPLEMENTATION}
+"""What a modern request says when the proxy is its client."""
+TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
+
+LISTS = ("tools", "prompts")
+"""What guests add to."""
+CHANGE_FILTERS = {f"notifications/{kind}/list_changed": f"{kind}ListChanged" for kind in LISTS}
+"""The notice of each list's change, and the key by which a modern client asks for it."""
+ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
+
+ABOUT_TASKS = frozenset({"tasks/get", "tasks/result", "tasks/update", "tasks/cancel", "subscriptions/listen"})
 
 OPENINGS = frozenset({"initialize", "server/discover"})
 

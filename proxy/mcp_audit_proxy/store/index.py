@@ -2,7 +2,7 @@
 
 `entries` has a row for each record and `calls` one for each call. The database computes both
 from the leaves, many records at a time and beside the writer, so that no call waits for their
-nine B-trees. A reader that finds them behind brings them up to date first.
+B-trees. A reader that finds them behind brings them up to date first.
 """
 
 from mcp_audit_proxy.plugin import Reader
@@ -11,7 +11,8 @@ from mcp_audit_proxy.store.database import Database, Statement
 TABLES = (
     "CREATE TABLE indexed (size BIGINT NOT NULL, last_mac {blob})",
     "INSERT INTO indexed VALUES (0, NULL)",
-    "CREATE TABLE entries (idx {row_key}, kind TEXT NOT NULL, ns TEXT NOT NULL, call TEXT, outcome TEXT)",
+    "CREATE TABLE entries (idx {row_key}, kind TEXT NOT NULL, ns TEXT NOT NULL, call TEXT, outcome TEXT, task TEXT)",
+    "CREATE INDEX entries_task ON entries (task) WHERE task IS NOT NULL",
     "CREATE INDEX entries_ns ON entries (ns)",
     "CREATE INDEX entries_call ON entries (call) WHERE call IS NOT NULL",
     "CREATE INDEX entries_event ON entries (kind, ns) WHERE call IS NULL",
@@ -31,7 +32,7 @@ _MARKED = "idx = size - 1 AND mac = last_mac"
 
 _ENTRIES = """
     SELECT idx, {leaf} ->> 'kind' AS kind, {leaf} ->> 'ns' AS ns,
-           {leaf} ->> 'call' AS call, {leaf} ->> 'outcome' AS outcome
+           {leaf} ->> 'call' AS call, {leaf} ->> 'outcome' AS outcome, {leaf} ->> 'task' AS task
     FROM records WHERE idx >= ? AND idx < ?
 """
 # The newest known outcome stands: a late result replaces `unknown`, and `unknown` replaces nothing.
@@ -55,7 +56,7 @@ _CLOSE_EARLIER_CALLS = f"""
         WHERE closing.idx >= ? AND closing.idx < ? AND closing.outcome IS NOT NULL AND opening.idx < ?)
 """
 _COLUMNS = {
-    "entries": (_ENTRIES, ("kind", "ns", "call", "outcome")),
+    "entries": (_ENTRIES, ("kind", "ns", "call", "outcome", "task")),
     "calls": (_CALLS, ("call", "ns", "principal", "upstream", "tool", "session", "outcome")),
 }
 

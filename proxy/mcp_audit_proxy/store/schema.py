@@ -23,7 +23,9 @@ CORE: Migrations = (
             created BIGINT NOT NULL, expires BIGINT, revoked BIGINT, sealed {blob} NOT NULL
         )""",
         "CREATE INDEX tokens_revoked ON tokens (revoked, id) WHERE revoked IS NOT NULL",
+        # What changes too often to be recorded, and vouches for itself: heartbeats, and upstreams' OAuth tokens.
         "CREATE TABLE writers (id TEXT PRIMARY KEY, sealed {blob} NOT NULL)",
+        "CREATE TABLE credentials (id TEXT PRIMARY KEY, sealed {blob} NOT NULL)",
     ),
 )
 

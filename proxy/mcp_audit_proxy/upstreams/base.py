@@ -5,6 +5,7 @@ An upstream that is not itself an HTTP server plays that part.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Protocol
 
 from msgspec import Struct
@@ -13,6 +14,8 @@ from mcp_audit_proxy.access.identity import Identity
 from mcp_audit_proxy.protocol.frames import UPSTREAM_FAILED, Frame, Refusal
 from mcp_audit_proxy.protocol.splice import Edits
 from mcp_audit_proxy.protocol.sse import Event
+from mcp_audit_proxy.settings import UpstreamSettings
+from mcp_audit_proxy.upstreams import template
 
 
 class Message(Struct):
@@ -82,12 +85,20 @@ class Upstream:
     speaks_http = False
     """If so it checks mirrored headers itself, and all tenants reach it as one client."""
     interruptible = True
-    per_namespace = False
-    """Whether each namespace reaches a different server."""
+    is_guest = False
 
-    def __init__(self, name: str, timeout_seconds: float | None = None) -> None:
+    def __init__(self, name: str, settings: UpstreamSettings) -> None:
         self.name = name
-        self.timeout_seconds = timeout_seconds
+        self.settings = settings
+        self.timeout_seconds = settings.timeout_seconds
+        self.per_namespace = template.is_templated(settings)
+        """Whether each namespace reaches a different server."""
+        self.restricted = bool(settings.deny) or "*" not in settings.allow
+
+    def allows(self, tool: str) -> bool:
+        """A denial ignores letter case, since some servers do."""
+        denied = any(fnmatchcase(tool.casefold(), pattern.casefold()) for pattern in self.settings.deny)
+        return not denied and any(fnmatchcase(tool, pattern) for pattern in self.settings.allow)
 
     async def send(self, outbound: Outbound) -> Reply:
         """Deliver one frame, at most once. Raises Refusal if it was not delivered, Failure if that is unknown."""

@@ -24,6 +24,7 @@ from mcp_audit_proxy.protocol.frames import (
     Refusal,
 )
 from mcp_audit_proxy.protocol.methods import LEGACY_VERSIONS, MODERN_VERSION, SERVER_KEY
+from mcp_audit_proxy.settings import UpstreamSettings
 from mcp_audit_proxy.upstreams import serving
 from mcp_audit_proxy.upstreams.base import Failure, Message, Outbound, Reply, Upstream
 
@@ -38,7 +39,7 @@ class BuiltinUpstream(Upstream):
     interruptible = False
 
     def __init__(self, plugin: Plugin, log: Log) -> None:
-        super().__init__(plugin.name)
+        super().__init__(plugin.name, UpstreamSettings())
         self.scope = plugin.name
         self._log = log
         self._tools = {tool.name: tool for tool in plugin.tools}

@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import signal
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -41,9 +42,11 @@ class Launcher:
     """Starts children of one upstream."""
 
     def __init__(
-        self, name: str, settings: UpstreamSettings, inherited: Mapping[str, str], max_frame_bytes: int
+        self, name: str, settings: UpstreamSettings, inherited: Mapping[str, str], max_frame_bytes: int, *, candid: bool
     ) -> None:
+        """`candid` tells the client why a child failed, for a client that is the operator's own."""
         self._name = name
+        self._candid = candid
         self._settings = settings
         self._inherited = inherited
         self._limit = max_frame_bytes
@@ -69,7 +72,7 @@ class Launcher:
             if not (program := self.find_program(namespace)):
                 raise FileNotFoundError(f'the command "{settings.command}" was not found')
             _, child = await asyncio.get_running_loop().subprocess_exec(
-                lambda: Child(self._name, receiver, self._limit),
+                lambda: Child(self._name, receiver, self._limit, candid=self._candid),
                 program,
                 *(template.fill(argument, namespace) for argument in settings.args),
                 env={**self._inherited, **environment, NAMESPACE_VARIABLE: namespace},
@@ -78,12 +81,14 @@ class Launcher:
             )
         except OSError as error:
             log.error("cannot start", upstream=self._name, reason=str(error))
-            raise Failure(f'upstream "{self._name}" could not be started; see the proxy\'s log', ran=False) from None
+            why = f": {error}" if self._candid else "; see the proxy's log"
+            raise Failure(f'upstream "{self._name}" could not be started{why}', ran=False) from None
         return child
 
 
 class Child(asyncio.SubprocessProtocol):
-    def __init__(self, name: str, receiver: Receiver, max_frame_bytes: int) -> None:
+    def __init__(self, name: str, receiver: Receiver, max_frame_bytes: int, *, candid: bool) -> None:
+        self._last_words: deque[str] = deque(maxlen=5 if candid else 0)
         self._name = name
         self._receiver = receiver
         self._stdout = LineSplitter(max_frame_bytes)
@@ -144,7 +149,8 @@ class Child(asyncio.SubprocessProtocol):
     def _log_stderr(self, data: bytes) -> None:
         for line in self._stderr.feed(data):
             if not isinstance(line, Overlong):
-                log.info("stderr", upstream=self._name, line=line.decode(errors="replace"))
+                log.info("stderr", upstream=self._name, line=(text := line.decode(errors="replace")))
+                self._last_words.append(text.strip()[:300])
             elif line.complete:
                 log.info(
                     "stderr", upstream=self._name, line=line.ends.replace(b"\0", b" ... ").decode(errors="replace")
@@ -158,7 +164,8 @@ class Child(asyncio.SubprocessProtocol):
         if not self._reported:
             self._reported = True
             status = self._process.get_returncode()
-            self._receiver.channel_closed("closed its output" if status is None else f"exited with status {status}")
+            reason = "closed its output" if status is None else f"exited with status {status}"
+            self._receiver.channel_closed(f"{reason}: {' / '.join(self._last_words)}" if self._last_words else reason)
 
     async def _exits(self) -> bool:
         with suppress(TimeoutError):

@@ -5,6 +5,7 @@ every call. A legacy client that the server may question gets an instance of its
 """
 
 import asyncio
+import math
 import time
 from collections import OrderedDict, defaultdict
 from functools import partial
@@ -14,15 +15,14 @@ from mcp_audit_proxy.protocol.frames import (
     INVALID_REQUEST,
     UNKNOWN_SESSION,
     UNSUPPORTED_VERSION,
-    VERSION_KEY,
     Frame,
     Refusal,
     fields,
 )
-from mcp_audit_proxy.protocol.methods import CAPABILITIES_KEY, CLIENT_KEY, IMPLEMENTATION, LOG_LEVEL_KEY, MODERN_VERSION
+from mcp_audit_proxy.protocol.methods import LOG_LEVEL_KEY, MODERN_VERSION, OWN_META
 from mcp_audit_proxy.protocol.splice import Edits
 from mcp_audit_proxy.settings import UpstreamSettings
-from mcp_audit_proxy.upstreams import serving, template
+from mcp_audit_proxy.upstreams import serving
 from mcp_audit_proxy.upstreams.base import Failure, Message, Outbound, Reply, Sender, Upstream
 from mcp_audit_proxy.upstreams.instance import Instance, Recipe
 from mcp_audit_proxy.upstreams.link import Link, Ticket
@@ -37,20 +37,17 @@ _PROBE_SECONDS = 4
 _PATIENT_PROBE_SECONDS = 30
 _REMEMBER_ERA_SECONDS = 600
 _QUESTIONS = ("sampling", "elicitation", "roots")
-_PROBE = frames.own_frame(
-    "server/discover", {"_meta": {VERSION_KEY: MODERN_VERSION, CAPABILITIES_KEY: {}, CLIENT_KEY: IMPLEMENTATION}}, -1
-)
+_PROBE = frames.own_frame("server/discover", {"_meta": OWN_META}, -1)
 
 
 class DuplexUpstream(Upstream):
-    def __init__(self, recipe: Recipe, settings: UpstreamSettings) -> None:
-        super().__init__(recipe.name, settings.timeout_seconds)
-        self.per_namespace = template.is_templated(settings)
+    def __init__(self, recipe: Recipe, settings: UpstreamSettings, *, legacy_only: bool = False) -> None:
+        super().__init__(recipe.name, settings)
         self._recipe = recipe
         self._isolated = settings.isolation == "session"
         self._shared: dict[tuple[str, str], Instance] = {}
         self._sessions: dict[str, OrderedDict[str, tuple[Session, Instance]]] = defaultdict(OrderedDict)
-        self._legacy_until = 0.0
+        self._legacy_until = math.inf if legacy_only else 0.0
 
     async def send(self, outbound: Outbound) -> Reply:
         frame = outbound.frame
@@ -85,6 +82,9 @@ class DuplexUpstream(Upstream):
             return await super().end_session(sender)
         self._forget(*self._session(sender))
         return Reply(200)
+
+    async def close(self) -> None:
+        await self._recipe.pool.close()
 
     async def _send_modern(self, outbound: Outbound) -> Reply:
         key = (outbound.identity.namespace.name, "")

@@ -54,11 +54,11 @@ class Instance:
 
     @property
     def busy(self) -> bool:
-        return self.link is None or bool(self.link.tickets)
+        return self.link is None or any(ticket.request.method != "subscriptions/listen" for ticket in self.tickets())
 
     @property
     def watched(self) -> bool:
-        return any(session.stream for session in self.sessions)
+        return bool(self.tickets()) or any(session.stream for session in self.sessions)
 
     def starting_for(self) -> float:
         """How many seconds the start that is under way has taken; 0 if none is."""
@@ -104,7 +104,7 @@ class Instance:
             link.channel_closed("could not be started")
             if not link.channel:
                 return refusal
-            return Failure(f'upstream "{recipe.name}" {link.closed} before it was ready', ran=False)
+            return Failure(f'upstream "{recipe.name}" was not ready when it {link.closed}', ran=False)
         except TimeoutError:
             link.channel_closed("did not answer")
             return Failure(f'upstream "{recipe.name}" did not answer within {_START_SECONDS} s', ran=False)

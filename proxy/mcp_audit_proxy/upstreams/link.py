@@ -116,6 +116,10 @@ class Link:
         elif frame.id is not None or not self._notify(frame):
             self._on_message(self, frame)
 
+    def undelivered(self, frame: bytes, failure: Failure) -> None:
+        if (sent := frames.parse(frame)).method and (ticket := self.tickets.get(sent.id)):
+            self._finish(ticket, failure)
+
     def channel_closed(self, reason: str) -> None:
         if not self.closed:
             self.closed = reason

@@ -1,4 +1,4 @@
-"""Children are capped and expire when idle. One with a call in flight is never taken."""
+"""An upstream's children are capped and expire when idle. One with a call in flight is never taken."""
 
 import time
 from collections import Counter
@@ -37,7 +37,7 @@ class Pool:
         self._members: set[Member] = set()
         self.tasks = Tasks()
         self._chores = Tasks()
-        self._chores.every(min(2.0, idle_seconds / 2), self._tend)
+        self._tended = False
 
     def admit(self, newcomer: Member) -> None:
         """Make room for one more child. Raises Refusal if all are busy."""
@@ -50,6 +50,9 @@ class Pool:
             victim = min(idle, key=lambda m: (-held[m.namespace], m.watched, not m.private, m.used_at))
             victim.stop("was stopped to make room for another")
         self._members.add(newcomer)
+        if not self._tended:
+            self._tended = True
+            self._chores.every(min(2.0, self._idle_seconds / 2), self._tend)
 
     def release(self, member: Member) -> None:
         self._members.discard(member)

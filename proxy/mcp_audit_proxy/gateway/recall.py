@@ -1,0 +1,35 @@
+"""Takes up a call from its records, for a process that did not begin it or has forgotten it."""
+
+import time
+
+import orjson
+
+from mcp_audit_proxy.gateway.journal import Call
+from mcp_audit_proxy.ledger import proofs
+from mcp_audit_proxy.ledger.log import Log
+from mcp_audit_proxy.ledger.record import members, open_payload
+
+_FIELDS = ("call", "writer", "token", "principal", "upstream", "method", "tool", "session")
+_CONTEXT = ("principal", "client", "method", "tool", "session", "trace")
+
+
+async def recall_call(log: Log, idx: int) -> tuple[Call, str | None]:
+    """Return the call that a record belongs to, and the task that the record names. Raises ProxyError."""
+    # Its fields are about to be signed again, so they must be proven first.
+    async with log.database.snapshot() as reader:
+        [(text, sealed)] = await reader.fetch("SELECT leaf, sealed FROM records WHERE idx = ?", idx)
+        checkpoint = await proofs.stored_checkpoint(reader, log.keys.signing.verifier)
+        await proofs.require_included(reader, checkpoint, idx, text)
+    leaf = orjson.loads(text)
+    namespace = await log.namespaces.get(leaf["ns"])
+    context = open_payload(namespace, leaf, sealed).context
+    age_ns = max(0, time.time_ns() - (leaf["time"] - leaf.get("duration", 0)) * 1000)
+    call = Call(
+        leaf["call"],
+        namespace,
+        members({name: leaf[name] for name in _FIELDS if name in leaf}),
+        members({name: context[name] for name in _CONTEXT if name in context}),
+        time.monotonic_ns() - age_ns,
+        leaf.get("outcome", "pending"),
+    )
+    return call, leaf.get("task")

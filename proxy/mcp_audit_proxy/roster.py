@@ -1,0 +1,157 @@
+"""The upstreams and the URLs that serve them. A reload keeps those that have not changed, and drops no call."""
+
+import asyncio
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from urllib.parse import urlsplit
+
+import msgspec
+import structlog
+
+from mcp_audit_proxy.errors import ProxyError
+from mcp_audit_proxy.gateway.endpoint import Endpoint
+from mcp_audit_proxy.gateway.gateway import Gateway
+from mcp_audit_proxy.gateway.guest import WAIT_SECONDS, Guest
+from mcp_audit_proxy.gateway.guest_view import Hooks
+from mcp_audit_proxy.ledger.log import Log
+from mcp_audit_proxy.protocol.methods import LISTS
+from mcp_audit_proxy.settings import PREFIX, Settings, UpstreamSettings
+from mcp_audit_proxy.tasks import Tasks, until
+from mcp_audit_proxy.upstreams import template
+from mcp_audit_proxy.upstreams.base import Upstream
+from mcp_audit_proxy.upstreams.builtin import BuiltinUpstream
+from mcp_audit_proxy.upstreams.child import Launcher, minimal_environment
+from mcp_audit_proxy.upstreams.duplex import DuplexUpstream
+from mcp_audit_proxy.upstreams.instance import Recipe
+from mcp_audit_proxy.upstreams.pool import Pool
+
+logger = structlog.get_logger()
+
+_TEND_SECONDS = 10
+_UNUSED = "not used yet"
+
+
+def describe(upstream: UpstreamSettings) -> str:
+    """Enough to tell what it is, without the places where credentials go."""
+    if upstream.url:
+        parts = urlsplit(upstream.url)
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+    return upstream.command or ""
+
+
+class Roster:
+    def __init__(self, log: Log, gateway: Gateway, builtins: list[BuiltinUpstream], *, local: bool) -> None:
+        """A `local` client is the operator's own: children get its environment, and it is told why they fail."""
+        self._log = log
+        self._gateway = gateway
+        self._builtins = builtins
+        self._local = local
+        self._settings = Settings()
+        self._upstreams: dict[str, Upstream] = {}
+        self._guests: dict[str, Guest] = {}
+        self._retiring: set[Upstream] = set()
+        self._tasks = Tasks()
+        self._hooks = Hooks(gateway.definitions, self._tasks, gateway.announce, self._note_health)
+        self.endpoints: dict[str, Endpoint] = {}
+        """By path. The same dict after a reload."""
+        self.health: dict[str, str] = {}
+        self.on_health: Callable[[], None] = lambda: None
+        self._tasks.every(_TEND_SECONDS, self._tend)
+
+    def apply(self, settings: Settings) -> None:
+        """Raises ProxyError, and then nothing has changed."""
+        upstreams, health = {}, {}
+        for name, one in settings.upstreams.items():
+            kept = self._upstreams.get(name)
+            if kept and msgspec.structs.replace(kept.settings, primary=one.primary) == one:
+                upstreams[name], health[name] = kept, self.health[name]
+            else:
+                upstreams[name], health[name] = self._build(name, one, settings)
+        primary = next((upstreams[name] for name, one in settings.upstreams.items() if one.primary), None)
+        guests = {
+            name: (upstream is self._upstreams.get(name) and self._guests.get(name)) or Guest(upstream, self._hooks)
+            for name, upstream in upstreams.items()
+            if upstream is not primary
+        }
+        gone = {*self._guests.values(), *self._upstreams.values()} - {*guests.values(), *upstreams.values()}
+        changed = bool(self.endpoints) and guests != self._guests
+        self._settings, self._upstreams, self._guests, self.health = settings, upstreams, guests, health
+        self.endpoints.clear()
+        self.endpoints["/mcp"] = Endpoint(primary or self._builtins[0], self._builtins, list(guests.values()))
+        self.endpoints |= {f"/mcp/{one.name}": Endpoint(one) for one in (*upstreams.values(), *self._builtins)}
+        for name in {upstream.name for upstream in gone}:
+            self._tasks.spawn(self._retire([upstream for upstream in gone if upstream.name == name]))
+        for kind in LISTS if changed else ():
+            self._gateway.announce(None, kind)
+
+    def status(self) -> dict[str, Mapping[str, str]]:
+        return {
+            name: {"target": describe(one), "state": self.health[name]}
+            for name, one in self._settings.upstreams.items()
+        }
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+        await _close({*self._retiring, *self._guests.values(), *self._upstreams.values()})
+
+    def _build(self, name: str, one: UpstreamSettings, settings: Settings) -> tuple[Upstream, str]:
+        limit = settings.max_frame_bytes
+        if one.url:
+            return self._build_remote(name, one, settings), _UNUSED
+        inherited = minimal_environment(os.environ)
+        if self._local:
+            inherited = {variable: value for variable, value in os.environ.items() if not variable.startswith(PREFIX)}
+        launcher, state = Launcher(name, one, inherited, limit, candid=self._local), _UNUSED
+        if template.PLACEHOLDER not in f"{one.command}{one.cwd}" and not launcher.find_program():
+            state = f'down: the command "{one.command}" was not found'
+            if one.primary:
+                raise ProxyError(state.removeprefix("down: "), "install it, or give its full path")
+            logger.warning(state, upstream=name)
+        return DuplexUpstream(Recipe(name, launcher, _pool(settings), limit), one), state
+
+    def _build_remote(self, name: str, one: UpstreamSettings, settings: Settings) -> Upstream:
+        # aiohttp would double the start-up time of a wrapped stdio server.
+        from mcp_audit_proxy.upstreams import legacy_sse
+        from mcp_audit_proxy.upstreams.http import HttpUpstream
+        from mcp_audit_proxy.upstreams.oauth import OAuth
+        from mcp_audit_proxy.upstreams.remote import Remote
+
+        limit = settings.max_frame_bytes
+        remote = Remote(name, one, OAuth(self._log, name, one), candid=self._local)
+        streamable = HttpUpstream(remote, one, limit)
+        if one.transport == "http":
+            return streamable
+        recipe = Recipe(name, partial(legacy_sse.connect, remote, limit), _pool(settings), limit)
+        legacy = DuplexUpstream(recipe, one, legacy_only=True)
+        return legacy_sse.EitherTransport(one, streamable, legacy)
+
+    def _note_health(self, name: str, state: str) -> None:
+        if self.health.get(name, state) != state:
+            self.health[name] = state
+            (logger.info if state == "up" else logger.warning)(state, upstream=name)
+            self.on_health()
+
+    async def _tend(self) -> None:
+        listening = self._gateway.listening_namespaces()
+        for guest in list(self._guests.values()):
+            await guest.tend(self._settings.child_idle_seconds, listening.__contains__)
+
+    async def _retire(self, upstreams: list[Upstream]) -> None:
+        self._retiring.update(upstreams)
+        # A call that was routed just before the reload may still be waiting for a guest's list.
+        await asyncio.sleep(WAIT_SECONDS + 1)
+        await until(lambda: not self._gateway.is_awaiting(upstreams), float("inf"), every=0.1)
+        self._gateway.end_streams(upstreams)
+        await _close(set(upstreams))
+        self._retiring.difference_update(upstreams)
+
+
+def _pool(settings: Settings) -> Pool:
+    return Pool(settings.max_children, settings.child_idle_seconds)
+
+
+async def _close(upstreams: set[Upstream]) -> None:
+    """Guests first, since they end their sessions through the upstreams that they stand for."""
+    for guests in (True, False):
+        await asyncio.gather(*(upstream.close() for upstream in upstreams if upstream.is_guest is guests))
