@@ -16,7 +16,16 @@ npm install --prefix "$tools/npm" --no-audit --no-fund --no-update-notifier --lo
   @modelcontextprotocol/conformance@0.2.0-alpha.12 \
   @modelcontextprotocol/server-everything \
   @modelcontextprotocol/server-filesystem \
+  @modelcontextprotocol/sdk@1 \
   mcp-proxy@6.11.8
+
+# These need different versions of the SDK from each other, so each set has an environment of its own.
+environment() {
+  "$bin/uv" venv --quiet --clear --python "$bin/python" "$tools/$1"
+  "$bin/uv" pip install --quiet --compile-bytecode --python "$tools/$1" "${@:2}"
+}
+environment sdk1 'mcp==1.30.*' langchain-mcp-adapters 'mcp-proxy==0.13.*'
+environment agents openai-agents
 
 # The server that passes the suite is an example in the SDK's source distribution.
 "$bin/pip" download --quiet --no-deps --no-binary mcp --dest "$tools" mcp==2.4.1

@@ -238,7 +238,10 @@ async def test_a_modern_request_to_a_legacy_server_gets_the_400_that_makes_clien
 async def test_a_server_that_cannot_start_is_explained_without_its_paths(home):
     proxy = await home.serve("--", "sh", "-c", "echo /secret/path >&2; exit 7")
     answer = await proxy.bare_client(await home.token()).request("initialize", {"protocolVersion": "2025-11-25"})
-    assert (answer.status, answer.error["message"]) == (502, 'upstream "main" exited with status 7 before it was ready')
+    assert (answer.status, answer.error["message"]) == (
+        502,
+        'upstream "main" was not ready when it exited with status 7',
+    )
     assert "/secret/path" in proxy.log.read_text()
 
 

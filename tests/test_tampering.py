@@ -33,7 +33,7 @@ def tables(home):
     for file in FILES:
         for (table,) in home.sql("SELECT name FROM sqlite_schema WHERE type = 'table'", file=file):
             columns = home.sql(f"SELECT name, pk FROM pragma_table_info('{table}')", file=file)
-            if table not in ("writers", "indexed"):
+            if table not in ("writers", "credentials", "indexed"):
                 key = ", ".join(name for name, pk in columns if pk) or "rowid"
                 yield file, table, [name for name, _ in columns], key
 

@@ -1,32 +1,39 @@
 """Builds the parts and hands them to each other."""
 
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from importlib.metadata import entry_points
-from typing import Any
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Any
+
+import structlog
 
 from mcp_audit_proxy import __version__
 from mcp_audit_proxy.access.authenticator import Authenticator
+from mcp_audit_proxy.access.identity import DEFAULT_SCOPES, Identity
 from mcp_audit_proxy.errors import ProxyError
-from mcp_audit_proxy.gateway.endpoint import Endpoint
+from mcp_audit_proxy.fronts.gateway_peer import GatewayPeer
+from mcp_audit_proxy.fronts.stdio import StdioFront
 from mcp_audit_proxy.gateway.gateway import Gateway
 from mcp_audit_proxy.gateway.orphans import Heartbeat
 from mcp_audit_proxy.ledger.log import Log, open_log
 from mcp_audit_proxy.ledger.record import Record, members
 from mcp_audit_proxy.plugin import Plugin
-from mcp_audit_proxy.settings import Settings, UpstreamSettings
-from mcp_audit_proxy.upstreams import template
-from mcp_audit_proxy.upstreams.base import Upstream
+from mcp_audit_proxy.roster import Roster, describe
+from mcp_audit_proxy.settings import Settings
 from mcp_audit_proxy.upstreams.builtin import BuiltinUpstream
-from mcp_audit_proxy.upstreams.child import Launcher, minimal_environment
-from mcp_audit_proxy.upstreams.duplex import DuplexUpstream
-from mcp_audit_proxy.upstreams.instance import Recipe
-from mcp_audit_proxy.upstreams.pool import Pool
+
+if TYPE_CHECKING:
+    from mcp_audit_proxy.fronts.http import HttpFront
+
+logger = structlog.get_logger()
+
+_RELOADED = ("upstreams", "allowed_hosts", "allowed_origins", "log_level", "log_format")
 
 
+@cache
 def load_plugins() -> list[Plugin]:
     return [entry.load()() for entry in entry_points(group="mcp_audit_proxy.plugins")]
 
@@ -36,81 +43,124 @@ def open_store(settings: Settings, *, create: bool = False) -> AbstractAsyncCont
 
 
 @dataclass(frozen=True)
-class Running:
+class _Core:
+    """What every front stands on."""
+
     log: Log
-    urls: dict[str, str]
-    """What each URL serves."""
+    gateway: Gateway
+    roster: Roster
+    actor: Mapping[str, Any]
+
+    async def record(self, kind: str, settings: Settings) -> None:
+        fields = members({"writer": self.gateway.journal.writer_id, "version": __version__})
+        described = {name: describe(one) for name, one in settings.upstreams.items()}
+        context = members({"upstreams": described, **self.actor})
+        await self.log.ledger.append(Record(self.log.namespaces.system, kind, fields, context))
+
+    async def record_stop(self) -> None:
+        fields = members({"writer": self.gateway.journal.writer_id})
+        with suppress(ProxyError):
+            await self.log.ledger.append(Record(self.log.namespaces.system, "stop", fields))
+
+
+async def _start(
+    stack: AsyncExitStack, settings: Settings, actor: Mapping[str, Any], *, local: bool, memory: bool
+) -> _Core:
+    log = await stack.enter_async_context(open_store(settings, create=True))
+    await log.ledger.check_head()
+    gateway = Gateway(log, settings.max_calls)
+    builtins = [BuiltinUpstream(plugin, log) for plugin in load_plugins() if memory]
+    core = _Core(log, gateway, Roster(log, gateway, builtins, local=local), actor)
+    async with AsyncExitStack() as unless_started:
+        unless_started.push_async_callback(core.roster.close)
+        core.roster.apply(settings)
+        await core.record("start", settings)
+        # Children are stopped before the last record, since their last answers may still need one.
+        stack.push_async_callback(core.record_stop)
+        stack.push_async_callback(gateway.finish)
+        await stack.enter_async_context(unless_started.pop_all())
+    return core
+
+
+class Server:
+    def __init__(self, core: _Core, front: "HttpFront", settings: Settings) -> None:
+        self.log = core.log
+        self._core = core
+        self._front = front
+        self._settings = settings
+
+    def urls(self) -> dict[str, str]:
+        """What each URL serves."""
+        served = {path: endpoint.describe() for path, endpoint in self._core.roster.endpoints.items()}
+        served["/sse"] = "the same as /mcp, over HTTP+SSE"
+        return {self._front.listener.base_url + path: what for path, what in served.items()}
+
+    async def reload(self, settings: Settings) -> None:
+        """Raises ProxyError, and then the old settings stand."""
+        apply_to_front = self._front.prepare_reload(settings)
+        self._core.roster.apply(settings)
+        apply_to_front()
+        for name in Settings.__struct_fields__:
+            if name not in _RELOADED and getattr(settings, name) != getattr(self._settings, name):
+                logger.warning("this setting changes only on a restart", setting=name)
+        self._core.roster.on_health()
+        await self._core.record("reload", settings)
 
 
 @asynccontextmanager
-async def serving(settings: Settings, actor: Mapping[str, Any]) -> AsyncIterator[Running]:
+async def serving(settings: Settings, actor: Mapping[str, Any]) -> AsyncIterator[Server]:
     """Run the HTTP proxy. Leaving the block drains it."""
-    # aiohttp is a third of the start-up time of commands that do not need it.
     from mcp_audit_proxy.fronts.http import HttpFront
 
     async with AsyncExitStack() as stack:
-        pool = Pool(settings.max_children, settings.child_idle_seconds)
-        stack.push_async_callback(pool.close)
-        upstreams = [_upstream(name, one, settings, pool) for name, one in settings.upstreams.items()]
-        for upstream in upstreams:
-            stack.push_async_callback(upstream.close)
-        log = await stack.enter_async_context(open_store(settings, create=True))
-        await log.ledger.check_head()
-        endpoints = _endpoints(upstreams, [BuiltinUpstream(plugin, log) for plugin in load_plugins()])
-        gateway = Gateway(log, settings.max_calls)
-        writer = members({"writer": gateway.journal.writer_id})
-        described = {name: _describe(one) for name, one in settings.upstreams.items()}
-        started = members({"upstreams": described, **actor})
-        system = log.namespaces.system
-        await log.ledger.append(Record(system, "start", writer + members({"version": __version__}), started))
-        stack.push_async_callback(_record_stop, log, Record(system, "stop", writer))
+        core = await _start(stack, settings, actor, local=False, memory=True)
+        log, gateway, roster = core.log, core.gateway, core.roster
         authenticator = Authenticator(log)
         stack.push_async_callback(authenticator.close)
-        status: dict[str, Any] = {"pid": os.getpid(), "upstreams": described}
-        heartbeat = Heartbeat(log, gateway.journal, lambda: status)
-        stack.push_async_callback(heartbeat.close)
 
         def unready() -> str | None:
             if gateway.draining:
                 return "draining"
             return "calls cannot be recorded" if log.ledger.problem else None
 
-        front = HttpFront(settings, authenticator, gateway, endpoints, unready)
+        front = HttpFront(settings, authenticator, gateway, roster.endpoints, unready)
+        heartbeat = _heartbeat(
+            stack,
+            core,
+            lambda: {"pid": os.getpid(), "url": f"{front.listener.base_url}/mcp", "upstreams": roster.status()},
+        )
         stack.push_async_callback(front.close)
         stack.push_async_callback(gateway.drain, settings.drain_seconds)
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        base = f"http://{host}:{await front.start()}"
-        status["url"] = f"{base}/mcp"
+        await front.listener.start()
         await heartbeat.beat()
-        yield Running(log, {base + path: endpoint.describe() for path, endpoint in endpoints.items()})
+        yield Server(core, front, settings)
 
 
-def _upstream(name: str, one: UpstreamSettings, settings: Settings, pool: Pool) -> Upstream:
-    if one.url:
-        from mcp_audit_proxy.upstreams.http import HttpUpstream
-
-        return HttpUpstream(name, one, settings.max_frame_bytes)
-    launcher = Launcher(name, one, minimal_environment(os.environ), settings.max_frame_bytes)
-    if template.PLACEHOLDER not in (one.command or "") and not launcher.find_program():
-        raise ProxyError(f'the command "{one.command}" was not found', "install it, or give its full path")
-    return DuplexUpstream(Recipe(name, launcher, pool, settings.max_frame_bytes), one)
-
-
-def _endpoints(upstreams: list[Upstream], builtins: list[BuiltinUpstream]) -> dict[str, Endpoint]:
-    everything = [*upstreams, *builtins]
-    primary = everything[0]
-    merged = Endpoint(primary, [builtin for builtin in builtins if builtin is not primary])
-    return {"/mcp": merged} | {f"/mcp/{upstream.name}": Endpoint(upstream) for upstream in everything}
-
-
-def _describe(upstream: UpstreamSettings) -> str:
-    """Enough to tell what it is, without the places where credentials go."""
-    if upstream.url:
-        parts = urlsplit(upstream.url)
-        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-    return upstream.command or ""
+@asynccontextmanager
+async def wrapping(
+    settings: Settings, actor: Mapping[str, Any], namespace: str, principal: str, *, memory: bool
+) -> AsyncIterator[StdioFront]:
+    """Run the proxy on this process's own stdin and stdout. Whoever started it is its one caller."""
+    async with AsyncExitStack() as stack:
+        # Where no upstream is the primary, a built-in has to hold the session.
+        hosted = any(one.primary for one in settings.upstreams.values())
+        core = await _start(stack, settings, actor, local=True, memory=memory or not hosted)
+        log, gateway = core.log, core.gateway
+        owner = await log.namespaces.find(namespace) or await log.ledger.transact(
+            partial(log.namespaces.ensure, name=namespace, actor=actor)
+        )
+        identity = Identity(owner, principal, None, frozenset(DEFAULT_SCOPES if memory else ["call"]), None)
+        _heartbeat(stack, core, dict)
+        peer = GatewayPeer(gateway, lambda: core.roster.endpoints["/mcp"], identity, gateway.journal.writer_id, None)
+        front = StdioFront(peer, settings.max_frame_bytes)
+        stack.push_async_callback(front.close)
+        # The front has waited for what it could. A client that is stopping us will not wait much longer.
+        stack.push_async_callback(gateway.drain, 0.5)
+        yield front
 
 
-async def _record_stop(log: Log, record: Record) -> None:
-    with suppress(ProxyError):
-        await log.ledger.append(record)
+def _heartbeat(stack: AsyncExitStack, core: _Core, status: Callable[[], Mapping[str, Any]]) -> Heartbeat:
+    heartbeat = Heartbeat(core.log, core.gateway.journal, status)
+    core.roster.on_health = heartbeat.beat_soon
+    stack.push_async_callback(heartbeat.close)
+    return heartbeat

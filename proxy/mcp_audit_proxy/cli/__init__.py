@@ -12,9 +12,27 @@ from mcp_audit_proxy.errors import ProxyError
 
 # Each is imported only when it runs, so that no command waits for another's libraries.
 _COMMANDS = (
-    *("demo", "serve", "token", "status", "tools", "call"),
+    *("demo", "serve", "wrap", "connect", "install", "uninstall", "login", "token", "status", "tools", "call"),
     *("log", "show", "key", "checkpoint", "export", "verify"),
 )
+_WITHOUT_CONFIG = ("demo", "uninstall")
+
+
+def _take_config(command: click.Command) -> None:
+    """Every command finds the data folder as `serve` does, so each takes the same file."""
+
+    def remember(ctx: click.Context, _: click.Parameter, path: str | None) -> None:
+        if path:
+            ctx.meta["config"] = path
+
+    if isinstance(command, click.Group):
+        for inner in command.commands.values():
+            _take_config(inner)
+    elif not any(param.name == "config" for param in command.params):
+        text = "Settings, as TOML or as an MCP client's JSON."
+        command.params.append(
+            click.Option(["--config"], metavar="FILE", help=text, callback=remember, expose_value=False)
+        )
 
 
 class _Commands(click.Group):
@@ -25,6 +43,8 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         command: click.Command = getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        if cmd_name not in _WITHOUT_CONFIG:
+            _take_config(command)
         return command
 
 

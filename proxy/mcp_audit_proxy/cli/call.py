@@ -15,7 +15,9 @@ from mcp_audit_proxy.protocol.frames import fields
 @click.argument("arguments", nargs=-1, metavar="[NAME=VALUE... | JSON]")
 @proxy_options
 @json_option
-def call(tool: str, arguments: tuple[str, ...], url: str | None, token: str | None, as_json: bool) -> None:
+def call(
+    tool: str, arguments: tuple[str, ...], url: str | None, token: str | None, ca_file: str | None, as_json: bool
+) -> None:
     """Call a tool through a running proxy. Exits 1 if the tool fails.
 
     \b
@@ -26,7 +28,7 @@ def call(tool: str, arguments: tuple[str, ...], url: str | None, token: str | No
     whole = _whole(arguments)
 
     async def work() -> Any:
-        async with client_for(url or local_url(settings), token) as client:
+        async with client_for(url or local_url(settings), token, ca_file) as client:
             schema: Mapping[str, Any] = next(
                 (one.input_schema for one in await all_tools(client) if one.name == tool), {}
             )

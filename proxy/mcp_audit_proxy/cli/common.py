@@ -1,22 +1,25 @@
 """What commands share: settings, the event loop, logging, and how an error is told."""
 
 import asyncio
+import gc
 import getpass
 import logging
 import os
 import signal
 import socket
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import click
 import orjson
 import structlog
 
+from mcp_audit_proxy.config.load import load_settings
 from mcp_audit_proxy.errors import ProxyError
-from mcp_audit_proxy.settings import Settings, load_settings
+from mcp_audit_proxy.settings import CONFIG_VARIABLE, Settings
 
 T = TypeVar("T")
 
@@ -33,8 +36,14 @@ class _Stderr:
     debug = info = warning = error = write
 
 
-def configure(**flags: Any) -> Settings:
-    settings = load_settings(os.environ, flags)
+def configure(
+    target: tuple[str, Mapping[str, Any]] | None = None, *, upstreams: bool = False, **flags: Any
+) -> Settings:
+    """Read the settings, and set up logging by them. Only `upstreams` reads those in --config."""
+    named = click.get_current_context().meta.get("config") or os.environ.get(CONFIG_VARIABLE)
+    settings = load_settings(
+        os.environ, flags, Path(named).expanduser() if named else None, target, upstreams=upstreams
+    )
     text = settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty())
     # Tracebacks are plain: the fancier kinds print local variables, and those hold payloads.
     shared: list[Any] = [
@@ -77,13 +86,22 @@ def stop_requested() -> asyncio.Event:
     return event
 
 
+def settle_in() -> None:
+    """What start-up made lives for ever, and need not be searched for garbage again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return f"uid {os.getuid()}"
+
+
 def actor() -> dict[str, str]:
     """Who is at the command line, for the record of an administrative act."""
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):
-        user = f"uid {os.getuid()}"
-    return {"actor": f"{user}@{socket.gethostname()}"}
+    return {"actor": f"{user_name()}@{socket.gethostname()}"}
 
 
 def print_json(value: object) -> None:
@@ -97,8 +115,12 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
-def fail(error: ProxyError, status: int) -> NoReturn:
+def tell_error(error: ProxyError) -> None:
     click.echo(f"{click.style('error:', fg='red', bold=True)} {printable(str(error))}", err=True)
     if error.hint:
         click.echo(f"hint: {error.hint}", err=True)
+
+
+def fail(error: ProxyError, status: int) -> NoReturn:
+    tell_error(error)
     sys.exit(status)

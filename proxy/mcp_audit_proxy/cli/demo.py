@@ -38,15 +38,15 @@ _HIDE_THE_REFUND = """
 def demo() -> None:
     """Audit a sample server in a temporary folder, then catch an edit to the log."""
     with tempfile.TemporaryDirectory(prefix="mcp-audit-demo-") as folder:
-        server = {"command": sys.executable, "args": ["-m", f"{__package__}.demo_server"], "primary": True}
-        home = str(Path(folder, "home"))
-        run(_demo(configure(home=home, host="127.0.0.1", port=0, log_level="error", upstreams={"main": server})))
+        target = {"command": sys.executable, "args": ["-m", f"{__package__}.demo_server"]}
+        upstreams = configure(("main", target), log_level="error").upstreams
+        run(_demo(Settings(home=Path(folder, "home"), port=0, upstreams=upstreams)))
 
 
 async def _demo(settings: Settings) -> None:
     _step("1. Start the proxy in front of a server written with the official SDK")
     async with app.serving(settings, actor()) as running:
-        url = next(iter(running.urls))
+        url = next(iter(running.urls()))
         click.echo(f"listening at {url}")
         for number, (namespace, calls) in enumerate(_CALLS.items(), 2):
             _step(f"{number}. Call it with the official client and a token of {namespace}")

@@ -1,4 +1,7 @@
-import gc
+import asyncio
+import signal
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
@@ -6,9 +9,11 @@ import structlog
 
 from mcp_audit_proxy import app
 from mcp_audit_proxy.access.tokens import list_tokens
-from mcp_audit_proxy.cli.common import actor, configure, run, stop_requested
-from mcp_audit_proxy.cli.target import target_options, target_settings
+from mcp_audit_proxy.cli.common import actor, configure, run, settle_in, stop_requested
+from mcp_audit_proxy.cli.target import take_target, target_options
+from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.settings import Settings
+from mcp_audit_proxy.tasks import Tasks
 
 log = structlog.get_logger()
 
@@ -16,39 +21,59 @@ log = structlog.get_logger()
 @click.command()
 @click.option("--host", help="The address to listen on. Default: 127.0.0.1.")
 @click.option("--port", type=int, help="Default: 8000. With 0, any free port.")
+@click.option("--tls-cert", metavar="FILE", help="Serve HTTPS with this certificate chain.")
+@click.option("--tls-key", metavar="FILE", help="Its key, if that is not in the same file.")
 @click.option("--allowed-host", "allowed_hosts", multiple=True, metavar="NAME", help="Accept this Host header.")
 @click.option("--allowed-origin", "allowed_origins", multiple=True, metavar="URL", help="Accept this Origin header.")
 @click.option(
     "--isolation", type=click.Choice(["namespace", "session"]), help="Who shares a child. Default: namespace."
 )
 @target_options
-def serve(target: tuple[str, ...], isolation: str | None, **flags: Any) -> None:
-    """Serve an MCP server and memory at /mcp, recording every call.
+def serve(**flags: Any) -> None:
+    """Serve MCP servers and memory at /mcp, recording every call. SIGHUP reads --config again.
 
     \b
     mcp-audit-proxy serve -- npx -y @modelcontextprotocol/server-filesystem DIR
     mcp-audit-proxy serve https://example.com/mcp
+    mcp-audit-proxy serve --config audit.toml
     """
-    about_target = {name: flags.pop(name) for name in ("env", "cwd", "header", "timeout")}
-    if target:
-        main = target_settings(target, **about_target) | {"isolation": isolation or "namespace"}
-        flags["upstreams"] = {"main": main}
-    elif isolation or any(about_target.values()):
-        raise click.UsageError("those options need a URL or a command")
-    run(_serve(configure(**flags)))
+    target = take_target(flags)
+    run(_serve(partial(configure, target=("main", target) if target else None, upstreams=True, **flags)))
 
 
-async def _serve(settings: Settings) -> None:
-    stop = stop_requested()
-    async with app.serving(settings, actor()) as running:
-        for url, upstreams in running.urls.items():
-            click.echo(f"{url}  {upstreams}")
-        if not any(token.state == "active" for token in await list_tokens(running.log)):
+async def _serve(load: Callable[[], Settings]) -> None:
+    settings, stop, reloads = load(), stop_requested(), Tasks()
+    # Until the proxy is up there is nothing to reload, and the default action would end it.
+    _on_hangup(lambda: None)
+    async with app.serving(settings, actor()) as server:
+        _on_hangup(lambda: reloads.spawn(_reload(server, load)))
+        _print_urls(server)
+        if not any(token.state == "active" for token in await list_tokens(server.log)):
             log.warning("no client can connect yet; run `mcp-audit-proxy token create NAMESPACE`")
-        log.info("ready", home=str(settings.home), origin=running.log.keys.signing.verifier.origin)
-        # What start-up made lives for ever, and need not be searched for garbage again.
-        gc.freeze()
-        gc.set_threshold(20_000)
+        log.info("ready", home=str(settings.home), origin=server.log.keys.signing.verifier.origin)
+        settle_in()
         await stop.wait()
+        _on_hangup(lambda: None)
+        await reloads.finish()
         log.info("draining")
     log.info("stopped")
+
+
+async def _reload(server: app.Server, load: Callable[[], Settings]) -> None:
+    try:
+        await server.reload(load())
+    except ProxyError as error:
+        log.error("not reloaded; the old settings stand", reason=str(error), hint=error.hint)
+        return
+    log.info("reloaded")
+    _print_urls(server)
+
+
+def _on_hangup(callback: Callable[[], object]) -> None:
+    if hasattr(signal, "SIGHUP"):
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, callback)
+
+
+def _print_urls(server: app.Server) -> None:
+    urls = server.urls()
+    click.echo("\n".join(f"{url.ljust(max(map(len, urls)))}  {what}" for url, what in urls.items()))

@@ -1,11 +1,13 @@
 """The official MCP client, for commands that talk to a running proxy as any agent would."""
 
+import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from mcp_audit_proxy.cli.target import ca_file_option
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.protocol.methods import IMPLEMENTATION
 from mcp_audit_proxy.settings import TOKEN_VARIABLE, URL_VARIABLE, Settings
@@ -19,15 +21,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 def proxy_options(command: F) -> F:
     url = click.option("--url", envvar=URL_VARIABLE, show_envvar=True, help="Default: this machine's proxy, at /mcp.")
     token = click.option("--token", envvar=TOKEN_VARIABLE, show_envvar=True, help="A bearer token.")
-    return url(token(command))
+    return url(token(ca_file_option(command)))
 
 
 def local_url(settings: Settings) -> str:
-    return f"http://127.0.0.1:{settings.port}/mcp"
+    return f"{'https://localhost' if settings.tls_cert else 'http://127.0.0.1'}:{settings.port}/mcp"
 
 
 @asynccontextmanager
-async def client_for(url: str, token: str | None) -> AsyncIterator["Client"]:
+async def client_for(url: str, token: str | None, ca_file: str | None = None) -> AsyncIterator["Client"]:
     import httpx2
     from mcp import Client
     from mcp.client.streamable_http import streamable_http_client
@@ -38,9 +40,10 @@ async def client_for(url: str, token: str | None) -> AsyncIterator["Client"]:
         raise ProxyError("no token was given", f"export {TOKEN_VARIABLE}=$(mcp-audit-proxy token create NAMESPACE)")
     headers = {"Authorization": f"Bearer {token.strip()}"}
     local = httpx2.URL(url).host in ("127.0.0.1", "::1", "localhost")
+    verify = ssl.create_default_context(cafile=ca_file) if ca_file else True
     try:
         async with httpx2.AsyncClient(
-            headers=headers, timeout=httpx2.Timeout(30, read=None), trust_env=not local
+            headers=headers, timeout=httpx2.Timeout(30, read=None), trust_env=not local, verify=verify
         ) as http:
             transport = streamable_http_client(url, http_client=http, max_sse_event_size=None)
             async with Client(transport, client_info=Implementation.model_validate(IMPLEMENTATION)) as client:

@@ -36,7 +36,7 @@ def status(as_json: bool) -> None:
     serving = [proxy for proxy in found.proxies if "url" in proxy]
     for proxy in serving:
         fields.append(("proxy", f"{proxy['url']} (process {proxy['pid']})"))
-        fields += [(f"  {name}", about) for name, about in proxy["upstreams"].items()]
+        fields += [(f"  {name}", f"{about['target']}: {about['state']}") for name, about in proxy["upstreams"].items()]
     print_fields(fields if serving else [*fields, ("proxy", "none is running")])
 
 

@@ -2,22 +2,30 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
+from mcp_audit_proxy.config.client_file import TRANSPORTS
+from mcp_audit_proxy.config.shapes import fold
+from mcp_audit_proxy.config.wrapping import header_variable
 from mcp_audit_proxy.errors import ProxyError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+ca_file_option = click.option("--ca-file", metavar="FILE", help="Trust this certificate authority for the URL.")
 _OPTIONS = (
     click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="Give the command this variable."),
     click.option("--cwd", metavar="DIR", help="Run the command here. May hold ${namespace}."),
     click.option("--header", multiple=True, metavar="'NAME: VALUE'", help="Send this header to the URL."),
+    click.option("--header-env", multiple=True, metavar="NAME", help="Send this header, set by MCP_HEADER_NAME."),
+    click.option("--transport", metavar="http|sse", help="What the URL speaks. Default: found out."),
+    ca_file_option,
     click.option("--timeout", type=float, metavar="SECONDS", help="Give up on a call after this long. Default: never."),
     click.argument("target", nargs=-1, metavar="[URL | -- COMMAND ARG...]"),
 )
+_NAMES = ("env", "cwd", "header", "header_env", "transport", "ca_file", "timeout", "isolation")
 
 
 def target_options(command: F) -> F:
@@ -26,17 +34,29 @@ def target_options(command: F) -> F:
     return command
 
 
-def target_settings(
-    target: Sequence[str], env: Sequence[str], cwd: str | None, header: Sequence[str], timeout: float | None
-) -> dict[str, Any]:
-    settings: dict[str, Any] = {"timeout_seconds": timeout, "primary": True}
-    if re.match(r"(?i)https?://", target[0]):
-        if env or cwd or len(target) > 1:
-            raise click.UsageError("a URL takes no arguments, --env or --cwd")
-        return settings | {"url": target[0], "headers": dict(map(_header, header))}
-    if header:
-        raise click.UsageError("--header is for a URL, which begins with http:// or https://")
-    return settings | {"command": target[0], "args": target[1:], "env": dict(map(_variable, env)), "cwd": cwd}
+def take_target(flags: dict[str, Any]) -> dict[str, Any] | None:
+    """Remove the target and its options from `flags`, and return them as an upstream's settings."""
+    words, given = flags.pop("target"), {name: flags.pop(name, None) for name in _NAMES}
+    if not words:
+        if any(given.values()):
+            raise click.UsageError("those options need a URL or a command")
+        return None
+    headers = {
+        **dict(map(_header, given["header"])),
+        **{h: _variable(header_variable(h))[1] for h in given["header_env"]},
+    }
+    settings = {
+        "env": dict(map(_variable, given["env"])),
+        "headers": headers,
+        "transport": given["transport"] and TRANSPORTS.get(fold(given["transport"]), given["transport"]),
+        "timeout_seconds": given["timeout"],
+        **{name: given[name] for name in ("cwd", "ca_file", "isolation")},
+    }
+    return settings | {"url" if is_url(words[0]) else "command": words[0], "args": words[1:]}
+
+
+def is_url(word: str) -> bool:
+    return bool(re.match(r"(?i)https?://", word))
 
 
 def _header(text: str) -> tuple[str, str]:
@@ -49,5 +69,5 @@ def _header(text: str) -> tuple[str, str]:
 def _variable(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals and name not in os.environ:
-        raise ProxyError(f"--env {name}: that variable is not set", f"export it, or write --env {name}=VALUE")
+        raise ProxyError(f"the variable {name} is not set")
     return name, value if equals else os.environ[name]

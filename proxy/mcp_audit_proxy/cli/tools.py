@@ -10,12 +10,12 @@ from mcp_audit_proxy.cli.session import all_tools, client_for, local_url, proxy_
 @click.command()
 @proxy_options
 @json_option
-def tools(url: str | None, token: str | None, as_json: bool) -> None:
+def tools(url: str | None, token: str | None, ca_file: str | None, as_json: bool) -> None:
     """List the tools that a token sees through a running proxy."""
     settings = configure()
 
     async def work() -> list[Any]:
-        async with client_for(url or local_url(settings), token) as client:
+        async with client_for(url or local_url(settings), token, ca_file) as client:
             return await all_tools(client)
 
     found = run(work())

@@ -2,15 +2,16 @@
 
 import functools
 import ipaddress
-from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
+from mcp_audit_proxy.settings import Settings
+
 
 class Guard:
-    def __init__(self, allowed_hosts: Sequence[str], allowed_origins: Sequence[str]) -> None:
-        self._hosts = [host.lower() for host in allowed_hosts]
-        self._origins = [origin.lower().rstrip("/") for origin in allowed_origins]
+    def __init__(self, settings: Settings) -> None:
+        self._hosts = [host.lower() for host in (*settings.allowed_hosts, settings.host)]
+        self._origins = [origin.lower().rstrip("/") for origin in settings.allowed_origins]
         self.objection = functools.lru_cache(maxsize=256)(self._objection)
 
     def _objection(self, host: str | None, origin: str | None) -> tuple[str, str] | None:
