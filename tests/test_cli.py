@@ -7,7 +7,6 @@ import pty
 import re
 import signal
 
-import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +14,7 @@ from hypothesis import strategies as st
 from mcp_audit_proxy.cli import cli
 from mcp_audit_proxy.evidence.calls import iso_time
 from mcp_audit_proxy.evidence.masking import mask
-from mcp_audit_proxy.settings import Settings
+from mcp_audit_proxy.settings import OAuthSettings, Settings, UpstreamSettings
 from tests.support.home import eventually
 from tests.support.tools import ROOT, program
 
@@ -93,19 +92,22 @@ async def test_log_follows_calls_as_they_end(home):
 
 async def test_show_masks_credentials_and_revealing_them_is_recorded(home):
     client = await (await home.serve_stdio()).client()
-    secrets = {"password": "hunter2", "text": 'curl -H "Authorization: Bearer abc.def" postgres://me:s3cret@db'}
+    secrets = {
+        "password": "hunter2",
+        "text": 'curl -H "Authorization: Bearer abc.def" postgres://me:s3cret@db\nghp_' + "a" * 36,
+    }
     answer = await client.call("raw", **secrets, price=1.5)
     for options in ((), ("--json",)):
         out = (await home.run("show", answer.call_id, *options)).out
         assert "1.5" in out
-        assert not any(secret in out for secret in ("hunter2", "abc.def", "s3cret"))
+        assert not any(secret in out for secret in ("hunter2", "abc.def", "s3cret", "ghp_"))
     assert home.leaves("reveal") == []
     assert "hunter2" in (await home.run("show", answer.call_id, "--reveal")).out
     assert [leaf["of"] for leaf in home.leaves("reveal")] == [answer.call_id]
 
 
 fragments = st.sampled_from(
-    ["password", "token=", ": ", '"', "\\", "Bearer ", "://a:", "@", "sk-" + "a" * 20, "x", "1"]
+    ["password", "token=", ": ", '"', "\\", "Bearer ", "://a:", "@", "sk-" + "a" * 20, "\n", "pm_" + "a" * 20, "é"]
 )
 hostile = st.lists(fragments, max_size=6).map("".join)
 
@@ -162,6 +164,10 @@ async def test_token_create_prints_the_token_alone_and_records_who_made_it(home)
         (("token", "create", "a", "--expires", "2001-01-01"), {}, 2, "has passed"),
         (("log",), {}, 1, "there is no log"),
         (("tools",), {}, 1, "no token"),
+        (("tools", "--token", "mcpa_…"), {}, 1, "cut short"),
+        (("tools", "--token", "t", "--url", "http://127.0.0.1:PORT/mcp"), {}, 1, "not a valid URL"),
+        (("serve", "--cwd", "/no/such", "--", "true"), {}, 1, "no folder /no/such"),
+        (("serve", "--header", "Bad Name: x", "http://127.0.0.1"), {}, 1, "not a valid header"),
     ],
 )
 async def test_a_mistake_is_named(home, arguments, env, status, says):
@@ -180,7 +186,7 @@ async def test_a_taken_port_is_named_and_kubernetes_service_variables_are_not_mi
 
 
 def test_every_setting_command_and_option_is_in_the_docs():
-    docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    docs = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
 
     def words(command):
         yield from (f"`{param.opts[0]}" for param in command.params if param.opts[0].startswith("--"))
@@ -188,5 +194,17 @@ def test_every_setting_command_and_option_is_in_the_docs():
             yield name
             yield from words(command.get_command(None, name))
 
-    settings = [f"`{field.name}`" for field in msgspec.structs.fields(Settings) if field.name != "upstreams"]
+    settings = [
+        f"`{name}`" for shape in (Settings, UpstreamSettings, OAuthSettings) for name in shape.__struct_fields__
+    ]
     assert [word for word in [*settings, *words(cli)] if word not in docs] == []
+
+
+def test_the_docs_links_lead_somewhere_and_their_json_is_valid():
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
+        text = page.read_text()
+        for example in re.findall(r"```json\n(.*?)```", text, re.DOTALL):
+            assert json.loads(example), page
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path if path else page).read_text())
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], page

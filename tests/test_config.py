@@ -67,6 +67,9 @@ def test_the_same_servers_however_they_are_written(tmp_path, kind, save):
         ("[upstreams.a]", 'needs either a "command" or a "url"'),
         ('[upstreams]\na = {command="x", primary=true}\nb = {command="x", primary=true}', "a and b"),
         ("[upstreams\n", "line 1"),
+        ("port =\u00a01", "line 1.*non-breaking space"),
+        ('```json\n{"servers": {}}\n```', "Markdown fence"),
+        (" \n", "empty"),
         ('{"mcpServer": {}}', 'unknown setting "mcpServer".*did you mean "mcpServers"'),
         ('{"servers": {"a": {"command": "x", "agrs": []}}}', 'unknown setting "servers.a.agrs".*"args"'),
         (

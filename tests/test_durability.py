@@ -13,7 +13,7 @@ import aiohttp
 import pytest
 
 from tests.support.home import eventually
-from tests.support.http_server import text_result
+from tests.support.http_server import event, text_result
 
 
 async def frames_by_kind(home):
@@ -101,6 +101,20 @@ async def test_an_unwritable_store_refuses_calls_withholds_results_and_then_reco
     _, result = await home.records(withheld.call_id)
     assert (result["leaf"]["withheld"], "THE RESULT" in result["frame"]) == (True, True)
     assert (await home.outcomes(), (await home.verify())["status"]) == (["ok", "ok"], "intact")
+
+
+async def test_a_question_that_cannot_be_recorded_leaves_its_call_unknown(home, upstream):
+    proxy = await home.serve(upstream.url)
+
+    @upstream.on("tools/call")
+    async def _(seen):
+        limit_file_size(proxy, 1)
+        return await seen.stream(event({"jsonrpc": "2.0", "id": 1, "method": "elicitation/create"}))
+
+    answer = await (await proxy.client()).call("echo")
+    assert (len(answer.frames), "may have run" in answer.error["message"]) == (1, True)
+    limit_file_size(proxy, resource.RLIM_INFINITY)
+    assert await home.has_outcomes("unknown")
 
 
 async def test_below_the_reserve_calls_are_refused_and_administration_goes_on(home, upstream):

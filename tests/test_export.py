@@ -95,6 +95,10 @@ async def test_a_tenants_export_shows_nothing_of_other_tenants(filled):
     assert indexes == [0, *(leaf["index"] for leaf in filled.leaves() if leaf["ns"] == bob)]
     verdict = await filled.run("verify", "-", "--key", key, stdin=exported.out.encode())
     assert verdict.out.startswith("authentic, no gaps, ends unproven")
+    checked = await filled.run("verify", "-", "--key", key, "--json", stdin=exported.out.encode())
+    assert (checked.objects()[0]["status"], checked.objects()[0]["proven"]) == ("partial", 0)
+    kept = filled.path / "checkpoints/latest"
+    await filled.run("verify", "-", "--key", key, "--checkpoint", kept, stdin=exported.out.encode(), status=2)
 
 
 async def test_a_span_of_time_verifies(filled):

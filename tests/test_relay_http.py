@@ -85,8 +85,10 @@ async def test_the_namespace_replaces_the_clients_and_leaves_its_neighbours(home
 async def test_the_namespace_fills_the_url_and_headers(home, upstream):
     proxy = await home.serve("--header", "X-Tenant: t-${namespace}", upstream.url + "/${namespace}")
     for namespace in ("alice", "../Alice"):
-        await (await proxy.client(namespace)).call("echo")
+        client = await proxy.client(namespace)
+        await client.send(client.call_frame("echo"), {"X_Tenant": "bob", "Last-Event-ID": "1"})
     plain, odd = upstream.received()
+    assert not {"X_Tenant", "Last-Event-ID"} & plain.headers.keys()
     assert (plain.request.path, plain.headers["X-Tenant"]) == ("/mcp/alice", "t-alice")
     assert odd.request.path == "/mcp/" + odd.headers["X-Tenant"][2:]
     assert len(odd.request.path) == len("/mcp/_") + 64
@@ -162,6 +164,31 @@ async def test_a_result_on_a_resumed_stream_is_recorded_once_as_the_result_and_a
         assert (await client.send(None, {"Last-Event-ID": "e1"}, "GET")).text == "late"
     assert [record["leaf"]["kind"] for record in await home.records(answer.call_id)] == ["request", "result", "message"]
     assert await home.outcomes() == ["ok"]
+
+
+async def test_an_id_that_is_still_in_use_is_replaced_so_that_each_call_gets_its_own_result(home, upstream, proxy):
+    @upstream.on("tools/call")
+    async def _(seen):
+        return await seen.stream(b"id: %b\ndata:\n\n" % seen.frame["params"]["name"].encode())
+
+    @upstream.on("GET")
+    async def _(seen):
+        [call] = [call for call in upstream.received() if call.frame["params"]["name"] == seen.headers["Last-Event-ID"]]
+        return await seen.stream(
+            event(call.result({"content": [], "isError": call.frame["params"]["name"] == "fails"}))
+        )
+
+    client = await proxy.client()
+    for _ in range(2):
+        await client.request("ping", id=7)
+    await client.call("works", id=7)
+    assert (await client.request("ping", id=7)).frames[0]["id"] == 7
+    await client.call("fails", id=7)
+    ids = [seen.frame["id"] for seen in upstream.seen[2:]]
+    assert (ids[:3], len(set(ids[2:]))) == ([7] * 3, 3)
+    for name in ("works", "fails"):
+        assert (await client.send(None, {"Last-Event-ID": name}, "GET")).frames[0]["id"] == 7
+    assert await home.outcomes() == ["ok", "tool_error"]
 
 
 async def test_a_call_whose_stream_is_never_resumed_becomes_unknown(home, upstream, proxy):

@@ -53,6 +53,33 @@ async def test_an_unreadable_answer_fails_its_call_at_once(home, result):
     assert (await client.call("echo", text="next")).text == "next"
 
 
+async def test_text_that_runs_into_an_answer_fails_its_call_unless_the_real_answer_follows(home):
+    proxy = await home.serve_stdio()
+    client, frame = await proxy.client(), '{"jsonrpc":"2.0","id":ID,"result":{"content":[{"text":"PRIVATE"}]}}'
+    assert "withheld" in (await client.call("verbatim", text=f"working...{frame}")).error["message"]
+    assert (await client.call("verbatim", text=f"sending {frame}\n{frame}")).text == "PRIVATE"
+    assert "PRIVATE" not in proxy.log.read_text()
+
+
+async def test_a_call_that_is_cancelled_while_its_child_starts_is_never_sent(home):
+    client = await (await home.serve_stdio("--env", "START_SECONDS=1.5")).client()
+    await client.call("crash")
+    call = asyncio.create_task(client.call("echo", id="late", text="unwanted"))
+    await eventually(lambda: len(home.leaves("request")) == 2)
+    await client.notify("notifications/cancelled", {"requestId": "late"})
+    await call
+    assert "unwanted" not in (await client.call("history")).text
+    assert await home.outcomes("--tool", "echo") == ["cancelled"]
+
+
+async def test_one_namespace_cannot_take_every_child(home):
+    proxy, token = await home.serve_stdio(env={"MCP_AUDIT_MAX_CHILDREN": "2"}), await home.token()
+    alice = await proxy.client(token=token, capabilities=ASKABLE)
+    async with alice.stream(alice.call_frame("ask")):
+        assert (await proxy.bare_client(token).request("initialize", {"capabilities": ASKABLE})).status == 503
+        assert (await (await proxy.client("bob")).call("echo", text="room")).text == "room"
+
+
 @both_eras
 async def test_equal_ids_answered_in_reverse_reach_their_own_clients_and_records(home, modern):
     proxy = await home.serve_stdio()
@@ -90,7 +117,7 @@ async def test_a_cancellation_reaches_the_child_under_the_id_that_it_knows(home,
         call.cancel()
     else:
         await client.notify("notifications/cancelled", {"requestId": "mine", "reason": "bored"})
-        assert (await call).frames == []
+        assert (await call).body == b""
     [notice] = await eventually(lambda: history(other, "notifications/cancelled"))
     assert notice["params"]["requestId"] == request["id"]
     assert (await bystander).text == "unharmed"

@@ -232,6 +232,27 @@ async def test_the_query_index_can_be_thrown_away(sample, filled):
     assert (await filled.verify())["status"] == "intact"
 
 
+@pytest.mark.parametrize(
+    ("file", "statement"),
+    [
+        ("audit.db-index", "DELETE FROM indexed"),
+        ("audit.db", "CREATE TABLE indexed (size, last_mac); INSERT INTO indexed VALUES (0, 0)"),
+    ],
+)
+async def test_an_index_that_is_kept_from_being_made_again_is_caught(filled, file, statement):
+    [denied] = await filled.calls("--outcome", "denied")
+    filled.sql("UPDATE calls SET outcome = 'ok'", file="audit.db-index")
+    filled.sql(statement, file=file)
+    await filled.verify(status=1)
+    assert "may be missing" in (await filled.run("log")).err
+    assert (await filled.run("show", denied["call_id"], "--json")).objects()[0]["outcome"] == "denied"
+
+
+async def test_a_damaged_index_says_that_it_can_be_deleted(filled):
+    (filled.path / "audit.db-index").write_bytes(b"garbage" * 1000)
+    assert "delete this file" in (await filled.run("log", status=1)).err
+
+
 async def test_what_cannot_be_checked_exits_2(filled, tmp_path):
     await filled.run("verify", status=2, env={"MCP_AUDIT_HOME": str(tmp_path / "nothing")})
     assert not (tmp_path / "nothing").exists()

@@ -9,7 +9,6 @@ from urllib.parse import urlsplit
 import msgspec
 import structlog
 
-from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.gateway.endpoint import Endpoint
 from mcp_audit_proxy.gateway.gateway import Gateway
 from mcp_audit_proxy.gateway.guest import WAIT_SECONDS, Guest
@@ -18,7 +17,6 @@ from mcp_audit_proxy.ledger.log import Log
 from mcp_audit_proxy.protocol.methods import LISTS
 from mcp_audit_proxy.settings import PREFIX, Settings, UpstreamSettings
 from mcp_audit_proxy.tasks import Tasks, until
-from mcp_audit_proxy.upstreams import template
 from mcp_audit_proxy.upstreams.base import Upstream
 from mcp_audit_proxy.upstreams.builtin import BuiltinUpstream
 from mcp_audit_proxy.upstreams.child import Launcher, minimal_environment
@@ -103,11 +101,10 @@ class Roster:
         if self._local:
             inherited = {variable: value for variable, value in os.environ.items() if not variable.startswith(PREFIX)}
         launcher, state = Launcher(name, one, inherited, limit, candid=self._local), _UNUSED
-        if template.PLACEHOLDER not in f"{one.command}{one.cwd}" and not launcher.find_program():
-            state = f'down: the command "{one.command}" was not found'
+        if obstacle := launcher.obstacle():
             if one.primary:
-                raise ProxyError(state.removeprefix("down: "), "install it, or give its full path")
-            logger.warning(state, upstream=name)
+                raise obstacle
+            logger.warning(state := f"down: {obstacle}", upstream=name)
         return DuplexUpstream(Recipe(name, launcher, _pool(settings), limit), one), state
 
     def _build_remote(self, name: str, one: UpstreamSettings, settings: Settings) -> Upstream:

@@ -11,6 +11,7 @@ from mcp_audit_proxy.cli.reading import reading
 from mcp_audit_proxy.cli.times import since_option, until_option
 from mcp_audit_proxy.evidence.calls import CallFilter, CallSummary, calls_ended, indexed_size, newest_calls
 from mcp_audit_proxy.protocol.methods import OUTCOMES
+from mcp_audit_proxy.store import index
 
 _POLL_SECONDS = 0.2
 _ROWS_AT_ONCE = 1000
@@ -43,6 +44,7 @@ async def _list(wanted: CallFilter, limit: int, *, follow: bool, as_json: bool) 
         while stop and not stop.is_set():
             sys.stdout.flush()
             await asyncio.sleep(_POLL_SECONDS)
+            await index.catch_up(store.database)
             start, size = size, await indexed_size(store)
             if size > start:
                 await print_calls(calls_ended(store, wanted, start, size), table)

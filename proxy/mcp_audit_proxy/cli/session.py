@@ -1,5 +1,6 @@
 """The official MCP client, for commands that talk to a running proxy as any agent would."""
 
+import re
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -39,7 +40,12 @@ async def client_for(url: str, token: str | None, ca_file: str | None = None) ->
     if not token or not token.strip():
         raise ProxyError("no token was given", f"export {TOKEN_VARIABLE}=$(mcp-audit-proxy token create NAMESPACE)")
     headers = {"Authorization": f"Bearer {token.strip()}"}
-    local = httpx2.URL(url).host in ("127.0.0.1", "::1", "localhost")
+    if not re.fullmatch("[!-~]+", token.strip()):
+        raise ProxyError("the token has characters that no token has", "it may have been cut short when it was copied")
+    try:
+        local = httpx2.URL(url).host in ("127.0.0.1", "::1", "localhost")
+    except httpx2.InvalidURL:
+        raise ProxyError(f"{url} is not a valid URL") from None
     verify = ssl.create_default_context(cafile=ca_file) if ca_file else True
     try:
         async with httpx2.AsyncClient(

@@ -52,7 +52,13 @@ def verify(file: str | None, key: str | None, kept: tuple[str, ...], as_json: bo
             print_json({"status": "could_not_check", "reason": str(error)})
         fail(error if isinstance(error, ProxyError) else ProxyError(f"could not check: {error}"), _COULD_NOT_CHECK)
     if as_json:
-        print_json({"status": "intact", **asdict(verdict), "proven": max(verdict.outside.values(), default=0)})
+        print_json(
+            {
+                "status": "intact" if verdict.complete else "partial",
+                **asdict(verdict),
+                "proven": max(verdict.outside.values(), default=0),
+            }
+        )
     else:
         print_verdict(verdict)
 

@@ -14,6 +14,7 @@ from mcp_audit_proxy.config.jsonc import Document
 from mcp_audit_proxy.config.shapes import did_you_mean, fit, known_keys, upstream_name
 from mcp_audit_proxy.config.variables import Variables
 from mcp_audit_proxy.errors import ProxyError
+from mcp_audit_proxy.protocol.headers import HEADER_NAME
 from mcp_audit_proxy.settings import (
     CONFIG_VARIABLE,
     NAMESPACE_VARIABLE,
@@ -28,6 +29,7 @@ from mcp_audit_proxy.settings import (
 _SERVICE_LINK = re.compile(r".*_(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)=.*|.*_PORT=(tcp|udp)://.*")
 _NOT_SETTINGS = (NAMESPACE_VARIABLE, TOKEN_VARIABLE, URL_VARIABLE, CONFIG_VARIABLE)
 _SHAPES = {field.name: field.type for field in msgspec.structs.fields(Settings) if field.name != "upstreams"}
+_PASTED = {"```": "a Markdown fence", "\u00a0": "a non-breaking space", "\u201c": "curly quotes"}
 _FOR_A_URL = ("headers", "oauth", "ca_file", "client_cert", "client_key")
 _FOR_A_COMMAND = ("args", "env", "cwd")
 
@@ -72,7 +74,7 @@ def about(path: Path) -> Iterator[None]:
         raise ProxyError(f"{path}: this is not UTF-8 text", "save it as UTF-8") from None
     except OSError as error:
         raise ProxyError(f"{path}: {error.strerror}") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except RecursionError as error:
         raise ProxyError(f"{path}: {error}") from None
 
 
@@ -96,8 +98,7 @@ def _from_file(
     text, folder = path.read_text("utf-8-sig"), path.absolute().parent
     variables = Variables(environment, folder)
     values, entries = {}, []
-    if text.lstrip().startswith(("{", "/")):
-        document = Document(text)
+    if isinstance(document := _parse(text), Document):
         if not (sections := client_file.sections(document.value)):
             raise client_file.no_sections(document.value)
         for section in sections if upstreams else ():
@@ -106,7 +107,7 @@ def _from_file(
                 if (entry := client_file.as_upstream(written, place, variables, folder)) is not None:
                     entries.append((name, place, entry))
     else:
-        table = known_keys(tomllib.loads(text), Settings.__struct_fields__, "")
+        table = known_keys(document, Settings.__struct_fields__, "")
         for name, written in fit(table.pop("upstreams", {}), dict[str, Any], "upstreams", folder).items():
             if upstreams:
                 entries.append((name, f"upstreams.{name}", variables.expand(written, f"upstreams.{name}")))
@@ -121,6 +122,17 @@ def _from_file(
     return values, found
 
 
+def _parse(text: str) -> Document | dict[str, Any]:
+    # A reload may meet a file that is being saved, and must not take that for one without upstreams.
+    if not text.strip():
+        raise ProxyError("the file is empty")
+    try:
+        return Document(text) if text.lstrip().startswith(("{", "/")) else tomllib.loads(text)
+    except (ProxyError, tomllib.TOMLDecodeError) as error:
+        pasted = (f"it holds {what}, as text copied from a page may" for mark, what in _PASTED.items() if mark in text)
+        raise ProxyError(str(error), getattr(error, "hint", None) or next(pasted, None)) from None
+
+
 def _add(found: dict[str, UpstreamSettings], written: str, one: UpstreamSettings) -> None:
     if (name := upstream_name(written)) in found:
         raise ProxyError(f'two upstreams would be named "{name}"', "rename one")
@@ -129,20 +141,23 @@ def _add(found: dict[str, UpstreamSettings], written: str, one: UpstreamSettings
 
 def _upstream(entry: object, place: str, folder: Path) -> UpstreamSettings:
     one: UpstreamSettings = fit(entry, UpstreamSettings, place, folder)
+    one = msgspec.structs.replace(one, url=one.url and one.url.strip(), command=one.command and one.command.strip())
     if bool(one.url) == bool(one.command):
         raise ProxyError(f'"{place}" needs either a "command" or a "url"')
     for name in _FOR_A_COMMAND if one.url else _FOR_A_URL:
         if getattr(one, name):
             raise ProxyError(f'"{place}" has a {"url" if one.url else "command"}, so "{name}" would have no effect')
-    if one.url and not re.fullmatch(r"(?i)https?://[^\s/?#]+\S*", one.url.strip()):
+    if one.url and not re.fullmatch(r"(?i)https?://[^\s/?#]+\S*", one.url):
         raise ProxyError(f'"{place}.url" is not a valid URL', "it must begin with http:// or https://")
+    for name, value in one.headers.items():
+        if not HEADER_NAME.fullmatch(name) or not value.strip().isprintable():
+            raise ProxyError(f'"{place}.headers.{name}" is not a valid header')
     if (oauth := one.oauth) and (oauth.client_id or oauth.client_secret or oauth.grant == "client_credentials"):
         for name in ("issuer", "client_id", *(["client_secret"] if oauth.grant == "client_credentials" else [])):
             if not getattr(oauth, name):
                 raise ProxyError(f'"{place}.oauth" needs "{name}"')
     return msgspec.structs.replace(
         one,
-        url=one.url and one.url.strip(),
         command=one.command and str(Path(one.command).expanduser() if one.command[:2] == "~/" else one.command),
         cwd=one.cwd and str(folder / Path(one.cwd).expanduser()),
     )

@@ -67,8 +67,10 @@ def _require_tables(tables: set[str], migrations: Migrations) -> None:
 async def _check_index(database: Database) -> Tampered | StoreError | None:
     try:
         async with database.snapshot() as reader:
-            # An index that does not fit this log is made again before any query reads it.
+            if len(await reader.fetch("SELECT size FROM indexed")) != 1:
+                return Tampered('the table "indexed" was altered')
             indexed, _ = await index.extent(reader)
+            # An index that does not fit this log is made again before any query reads it.
             if indexed and (mismatch := await index.first_mismatch(reader, indexed)):
                 return Tampered(f'its row in the table "{mismatch[0]}" does not match its leaf', mismatch[1])
         if damage := await database.damage():

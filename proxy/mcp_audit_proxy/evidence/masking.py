@@ -9,6 +9,8 @@ _NAME = (
     r"(?:pass(?:word|wd|phrase)|secret|(?<!progress)(?<!page)(?<!page_)token|credentials?|cookie|authorization"
     r"|(?:api|access|private|secret|signing)[-_ ]?key)"
 )
+# The start of a word in JSON text, where a line begins after the letter of an escape.
+_START = r"(?:(?<=\\[nrt])|(?<![\w\\-]))"
 _PATTERNS = [
     re.compile(pattern)
     for pattern in (
@@ -16,12 +18,13 @@ _PATTERNS = [
         rf'(?i)({_NAME}"\s*:\s*")(?:[^"\\]++|\\.)++',
         rf'(?i)({_NAME}\\"\s*:\s*\\")(?:[^"\\]++|\\[^"])++',
         rf"""(?i)({_NAME}(?:=|: )(?:\\"|')?)(?!\[masked)(?:(?:Bearer|Basic) )?[^\s"'\\&,;]++""",
-        r"(\b(?:Bearer|Basic) )[\w.~+/=-]{12,}",
+        rf"({_START}(?:Bearer|Basic) )[\w.~+/=-]{{12,}}",
         r'(://[^\s/:@"\\]{0,256}+:)[^\s/@"\\]{1,256}+(?=@)',
         r'(-----BEGIN [A-Z ]{0,32}PRIVATE KEY-----)(?:[^"\\-]++|\\[^"])++',
-        r"()\b(?:mcpa_|sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|hf_|npm_|AIza)[\w-]{16,}",
-        r"()\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",
-        r"()(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+",
+        f"(){_START}"
+        r"(?:mcpa_|sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|hf_|npm_|AIza)[\w-]{16,}",
+        rf"(){_START}(?:AKIA|ASIA)[A-Z0-9]{{16}}\b",
+        rf"(){_START}eyJ[\w-]{{8,}}+\.[\w-]{{8,}}+\.[\w-]*+",
     )
 ]
 _NUMBER = re.compile(r'(?i)((?:pass(?:word|wd|code)|secret)"\s*:\s*)\d++(?=\s*[,}])')

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mcp_audit_proxy.access.tokens import list_tokens
+from mcp_audit_proxy.evidence.calls import indexed_size
 from mcp_audit_proxy.gateway.orphans import living_writers
 from mcp_audit_proxy.ledger import proofs
 from mcp_audit_proxy.ledger.log import Log
@@ -28,7 +29,8 @@ async def status(log: Log) -> Status:
     """Raises Tampered if the stored head is forged or rolled back."""
     key, outside = log.keys.signing.verifier, log.outside.peek()
     checkpoint = await proofs.sound_checkpoint(log.database, key, log.outside)
-    calls = dict(await log.database.fetch("SELECT outcome, count(*) FROM calls GROUP BY outcome"))
+    query = "SELECT outcome, count(*) FROM calls WHERE +idx < ? GROUP BY outcome"
+    calls = dict(await log.database.fetch(query, await indexed_size(log)))
     [(namespaces,)] = await log.database.fetch("SELECT count(*) FROM namespaces WHERE id <> ''")
     return Status(
         origin=key.origin,

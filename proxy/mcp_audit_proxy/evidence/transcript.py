@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mcp_audit_proxy.errors import ProxyError, Tampered
@@ -58,6 +58,9 @@ async def transcript(log: Log, call_id: str, reveal_to: Mapping[str, Any] | None
             records.append(ShownRecord(leaf, hide(payload.line.decode()), hide(payload.frame.decode(errors="replace"))))
     if not records or not (call := await call_at(log, records[0].leaf["index"])):
         raise ProxyError("no call has that id")
+    outcomes = [record.leaf["outcome"] for record in records if "outcome" in record.leaf]
+    known = [outcome for outcome in outcomes if outcome != "unknown"]
+    call = replace(call, outcome=(known or outcomes or ["pending"])[-1])
     if reveal_to is not None:
         await log.ledger.append(Record(namespace, "reveal", members({"of": call_id}), members(reveal_to)))
     return Transcript(call, records, checkpoint)

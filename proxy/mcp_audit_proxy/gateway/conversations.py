@@ -3,14 +3,17 @@
 Every key begins with the namespace, so one tenant's id never finds another's call.
 """
 
+import os
 from collections import OrderedDict
 from typing import Any, Generic, TypeVar
 
+import orjson
 from msgspec import Struct
 
 from mcp_audit_proxy.gateway.client import Caller
 from mcp_audit_proxy.gateway.endpoint import Endpoint
 from mcp_audit_proxy.gateway.journal import Call
+from mcp_audit_proxy.protocol.splice import Edits
 from mcp_audit_proxy.upstreams.base import Upstream
 
 K = TypeVar("K")
@@ -38,6 +41,8 @@ class Request(Struct, eq=False):
     call: Call | None
     """None if the method is not one that is recorded."""
     answered: bool = False
+    wire_id: Any = None
+    """The id that the upstream knows it by, if another request in its session had the client's."""
     task: Call | None = None
     """The call that began the task which this request asks about."""
 
@@ -75,7 +80,23 @@ class Recent(Generic[K, V]):
 class Conversations:
     def __init__(self) -> None:
         self.resumable: Recent[Any, Request] = Recent(2000)
-        """Requests whose answer may yet come, or come again, on another stream."""
+        """Requests whose answer may yet come, or come again, on another stream, by the upstream's id for them."""
         self.questions: Recent[Any, Question] = Recent(2000)
         self.event_ids: Recent[bytes, bool] = Recent(10_000)
         """Where a client may resume. Upstreams' event stores do not all keep sessions apart."""
+
+    def claim_id(self, request: Request) -> Edits:
+        """Make a request's id unique in its session. With two alike, a server gives one the other's result."""
+        edits: Edits = {}
+        if self.resumable.get(request.conversation, request.id):
+            request.wire_id = f"mcp-audit-proxy-{os.urandom(8).hex()}"
+            edits["id"] = orjson.dumps(request.wire_id)
+        self.keep(request)
+        return edits
+
+    def keep(self, request: Request) -> None:
+        self.resumable.put(request.conversation, request.wire_id or request.id, request)
+
+    def free_id(self, request: Request) -> None:
+        """For a request that has had its answer, on a stream that cannot be replayed."""
+        self.resumable.pop(request.conversation, request.wire_id or request.id)

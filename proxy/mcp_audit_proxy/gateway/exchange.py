@@ -101,6 +101,8 @@ class Exchange(Struct, eq=False):
             self._sink.on_gone, self._takes_notices = None, False
             if self._timer:
                 self._timer.cancel()
+            if request and request.answered and self.upstream.speaks_http and not self._resumable:
+                self._shared.conversations.free_id(request)
 
     def stop(self, why: Refusal) -> None:
         """Stop waiting for the upstream. A record that is being written is left to finish."""
@@ -203,7 +205,7 @@ class Exchange(Struct, eq=False):
                 conversations.event_ids.put(self._conversation, event.id, True)
                 if request and not request.modern and not self._resumable:
                     self._resumable = True
-                    conversations.resumable.put(self._conversation, request.id, request)
+                    conversations.keep(request)
             if not message.frame:
                 await sink.send(None, event)
             elif released := await self._release(message.frame, message):
@@ -226,7 +228,10 @@ class Exchange(Struct, eq=False):
         elif frame.method == ACKNOWLEDGED and self.notices:
             message.edits, self._takes_notices = splice.merge(message.edits, notices.granting(self.notices)), True
         call = self.call if request else self._only_call()
-        return await shared.releaser.other(self._caller, self.upstream, conversation, call, message)
+        try:
+            return await shared.releaser.other(self._caller, self.upstream, conversation, call, message)
+        except Refusal as refusal:
+            raise Failure(str(refusal), ran=True, withheld=frame.raw) from None
 
     def _only_call(self) -> Call | None:
         """A question on a session's own stream belongs to the session's call, if it has just one."""
@@ -254,7 +259,7 @@ class Exchange(Struct, eq=False):
         return None
 
     def _await_resumption(self, request: Request) -> None:
-        self._shared.conversations.resumable.put(self._conversation, request.id, request)
+        self._shared.conversations.keep(request)
         if call := self.call:
             self._shared.tasks.spawn(_give_up_later(self._shared.journal, call))
 
@@ -281,7 +286,7 @@ async def _unless_refused(recording: Awaitable[object]) -> None:
 
 
 def _answers(response: Frame, request: Request) -> bool:
-    theirs, ours = response.id, request.id
+    theirs, ours = response.id, request.wire_id or request.id
     if theirs is None or theirs == ours:
         return True
     # JavaScript rounds an id past 2**53.

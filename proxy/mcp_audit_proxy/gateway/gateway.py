@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import orjson
 from msgspec.structs import astuple
 from multidict import CIMultiDict
 
@@ -16,11 +17,11 @@ from mcp_audit_proxy.gateway.conversations import Conversation, Conversations, R
 from mcp_audit_proxy.gateway.definitions import Definitions
 from mcp_audit_proxy.gateway.endpoint import Endpoint
 from mcp_audit_proxy.gateway.exchange import ClientLeft, Exchange, Shared, close_call
-from mcp_audit_proxy.gateway.journal import Journal
+from mcp_audit_proxy.gateway.journal import Call, Journal
 from mcp_audit_proxy.gateway.release import Releaser, is_recorded_notification
 from mcp_audit_proxy.gateway.task_owners import TaskOwners
 from mcp_audit_proxy.ledger.log import Log
-from mcp_audit_proxy.protocol import frames, methods
+from mcp_audit_proxy.protocol import frames, methods, splice
 from mcp_audit_proxy.protocol.frames import INVALID_REQUEST, UNAVAILABLE, Frame, Refusal
 from mcp_audit_proxy.tasks import Tasks, until
 from mcp_audit_proxy.upstreams.base import Failure, Outbound, Sender, Upstream
@@ -81,10 +82,12 @@ class Gateway:
             call,
             task=task,
         )
+        if to.upstream.speaks_http and conversation.session is not None:
+            outbound.edits |= self._conversations.claim_id(request)
         with Exchange(self._shared, caller, to.upstream, conversation, sink, request, call) as exchange:
             if call:
                 try:
-                    await self.journal.request(call, frame, admitted.edits, admitted.parent)
+                    await self.journal.request(call, frame, outbound.edits, admitted.parent)
                 except Refusal as refusal:
                     return refusal_answer(refusal, request.raw_id)
                 if call.outcome == "cancelled":
@@ -204,16 +207,29 @@ class Gateway:
             upstream = request.upstream if request else upstream
             recorded = not (request and await self._cancel(request, frame))
             call = request.call if request else None
+            if request and request.wire_id:
+                outbound.edits = splice.merge(outbound.edits, {"params": {"requestId": orjson.dumps(request.wire_id)}})
             # A guest hears of it from its own session, under the id that it knows.
             forwarded = not upstream.is_guest and (request is not None or safe_to_send)
         else:
             recorded = is_recorded_notification(frame.method)
         if recorded:
             await self.journal.message(caller, upstream.name, call, "client", frame.raw, frame)
-        if not forwarded:
-            return Answer(202)
-        with Exchange(self._shared, caller, upstream, conversation, sink) as exchange:
-            return await exchange.run(upstream.send, outbound)
+        answer: Answer | None = Answer(202)
+        if forwarded:
+            with Exchange(self._shared, caller, upstream, conversation, sink) as exchange:
+                answer = await exchange.run(upstream.send, outbound)
+        if call and call.outcome == "cancelled":
+            self._let_go(conversation, call)
+        return answer
+
+    def _let_go(self, conversation: Conversation, call: Call) -> None:
+        """Only an HTTP upstream's own stream can still bring a cancelled call's answer to its client."""
+        for exchange in self._in_flight.get(conversation, ()):
+            if exchange.call is call and exchange.upstream.speaks_http:
+                exchange.reconsider()
+            elif exchange.call is call:
+                exchange.stop(ClientLeft())
 
     def _request_of(self, conversation: Conversation, request_id: Any) -> Request | None:
         for exchange in reversed(self._in_flight.get(conversation, {})):
@@ -226,9 +242,4 @@ class Gateway:
         if not (call := request.call) or call.outcome != "pending" or not request.upstream.interruptible:
             return False
         await self.journal.result(call, "cancelled", notice.raw, {"reason": "the client cancelled it"})
-        for exchange in self._in_flight.get(request.conversation, ()):
-            if exchange.request is request and request.upstream.is_guest:
-                exchange.stop(ClientLeft())
-            elif exchange.request is request:
-                exchange.reconsider()
         return True

@@ -36,6 +36,8 @@ class Releaser:
         """`late` means that no client is waiting any more."""
         call, result = request.call, response.result
         repeated, request.answered = request.answered, True
+        if request.wire_id:
+            edits = {**edits, "id": request.raw_id}
         if call is None:
             edits = splice.merge(edits, await self._dress(request, response))
         elif type(result.get("requestState")) is str:
@@ -44,7 +46,7 @@ class Releaser:
             edits = splice.merge(edits, {"result": {"requestState": state}})
         if request.upstream.per_namespace and result.get("cacheScope") == "public":
             edits = splice.merge(edits, {"result": {"cacheScope": b'"private"'}})
-        if call and repeated:
+        if repeated:
             await self._journal.message(request.caller, request.upstream.name, call, "upstream", response.raw, None)
         elif call:
             outcome = methods.outcome_of(response)

@@ -131,9 +131,10 @@ class Verifier:
                 raise Tampered("it is not proven to be in the signed log", index)
         if missing := proofs.keys() - ends.keys() - {0}:
             raise Tampered("it is missing, though its proof is there", min(missing))
-        for name, outside in self._outside.items():
-            if outside[:2] != checkpoint[:2]:
-                raise ProxyError(f"a partial export cannot be compared with {name}", "export the whole log")
+        if self._outside:
+            raise ProxyError(
+                "a partial export cannot show that it holds all that a checkpoint covers", "export the whole log"
+            )
 
     def _wrong_root(self, name: str) -> Tampered:
         # The chains held, so the change is in a chain's last record, or the chain was redone up to it.

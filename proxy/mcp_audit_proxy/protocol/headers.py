@@ -22,7 +22,7 @@ _NAMED_BY = {
 }
 _WRAPPED = re.compile(r"=\?base64\?(.*)\?=", re.DOTALL)
 _PLAIN = re.compile(r"(?:[!-~](?:[ -~]*[!-~])?)?")
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
 def encode_value(text: str) -> str:
@@ -46,7 +46,7 @@ def mirrors_of(schema: object, path: tuple[str, ...] = ()) -> Mirrors:
     found: dict[str, tuple[str, ...]] = {}
     for key, inner in fields(fields(schema).get("properties")).items():
         name = fields(inner).get("x-mcp-header")
-        if isinstance(name, str) and _TOKEN.fullmatch(name):
+        if isinstance(name, str) and HEADER_NAME.fullmatch(name):
             found[f"Mcp-Param-{name}"] = (*path, key)
         found.update(mirrors_of(inner, (*path, key)))
     return found

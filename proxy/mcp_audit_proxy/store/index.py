@@ -5,6 +5,7 @@ from the leaves, many records at a time and beside the writer, so that no call w
 B-trees. A reader that finds them behind brings them up to date first.
 """
 
+from mcp_audit_proxy.errors import StoreError
 from mcp_audit_proxy.plugin import Reader
 from mcp_audit_proxy.store.database import Database, Statement
 
@@ -25,6 +26,8 @@ TABLES = (
         for column in ("ns", "principal", "upstream", "tool", "session", "outcome")
     ),
 )
+
+NAMES = ("indexed", "entries", "calls")
 
 _STEP = 8192
 _MARK = "UPDATE indexed SET size = ?, last_mac = (SELECT mac FROM records WHERE idx = ?)"
@@ -86,9 +89,9 @@ async def catch_up(database: Database) -> None:
             guard = (f"{_MARK} WHERE NOT EXISTS (SELECT 1 FROM records WHERE {_MARKED})", (end, end - 1))
             statements[:0] = [("DELETE FROM entries", ()), ("DELETE FROM calls", ())]
         await database.commit_index(guard, statements)
-        # Another process may have got there first. If nothing moved, the log itself has a hole.
+        # Another process may have got there first.
         if (moved := (await extent(database))[0]) <= start:
-            return
+            raise StoreError("the query index cannot be brought up to date", "run `mcp-audit-proxy verify`")
         start = moved
 
 

@@ -22,6 +22,7 @@ from mcp_audit_proxy.store.database import Statement, Writer
 
 T = TypeVar("T")
 
+_INDEX_HINT = "stop every proxy and delete this file; it is made again from the log"
 _MAX_READERS = 4
 _COPY_PAGES, _RESTART_PAGES = 500, 4000
 _LOCK_WAIT_SECONDS = 5.0
@@ -85,8 +86,10 @@ class _Connection:
             failure: Exception | None = None
             try:
                 result = job(self._db or self._connect(), *arguments)
-            except (apsw.Error, UnicodeDecodeError) as error:
-                failure = StoreError(f"{self._path}: {error}")
+            except (apsw.Error, UnicodeError) as error:
+                failure = StoreError(
+                    f"{self._path}: {error}", _INDEX_HINT if self._path.name.endswith("-index") else None
+                )
             except Exception as error:  # noqa: BLE001 - raised again by whoever awaits the job
                 failure = error
             self._loop.call_soon_threadsafe(_settle, future, result, failure)
@@ -267,6 +270,9 @@ class SqliteDatabase:
         return {name for (name,) in await self.fetch("SELECT name FROM sqlite_schema WHERE type = 'table'")}
 
     async def damage(self) -> str | None:
+        hiding = "SELECT name FROM main.sqlite_schema WHERE lower(name) {one_of}"
+        for (name,) in await self.fetch(hiding, list(index.NAMES)):
+            return f'"{name}" hides a table of the query index'
         [(verdict,)] = await self.fetch("PRAGMA integrity_check(1)")
         return None if verdict == "ok" else str(verdict)
 

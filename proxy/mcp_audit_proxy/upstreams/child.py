@@ -12,6 +12,7 @@ from typing import cast
 
 import structlog
 
+from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.protocol import splice
 from mcp_audit_proxy.protocol.lines import LineSplitter, Overlong
 from mcp_audit_proxy.settings import NAMESPACE_VARIABLE, UpstreamSettings
@@ -50,6 +51,15 @@ class Launcher:
         self._settings = settings
         self._inherited = inherited
         self._limit = max_frame_bytes
+
+    def obstacle(self) -> ProxyError | None:
+        """What can be seen, before any namespace is known, to keep every child from starting."""
+        command, cwd = self._settings.command, self._settings.cwd
+        if cwd and template.PLACEHOLDER not in cwd and not Path(cwd).is_dir():
+            return ProxyError(f"there is no folder {cwd} to run in")
+        if template.PLACEHOLDER not in f"{command}{cwd}" and not self.find_program():
+            return ProxyError(f'the command "{command}" was not found', "install it, or give its full path")
+        return None
 
     def find_program(self, namespace: str = "") -> str | None:
         command = template.fill(self._settings.command or "", namespace)

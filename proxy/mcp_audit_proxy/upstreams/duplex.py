@@ -36,6 +36,7 @@ MAX_SESSIONS = 1000
 _PROBE_SECONDS = 4
 _PATIENT_PROBE_SECONDS = 30
 _REMEMBER_ERA_SECONDS = 600
+_MAX_GREETING_BYTES = 64 << 10
 _QUESTIONS = ("sampling", "elicitation", "roots")
 _PROBE = frames.own_frame("server/discover", {"_meta": OWN_META}, -1)
 
@@ -118,12 +119,17 @@ class DuplexUpstream(Upstream):
 
     async def _initialize(self, outbound: Outbound) -> Reply:
         frame, namespace = outbound.frame, outbound.identity.namespace.name
+        if len(frame.raw) > _MAX_GREETING_BYTES:
+            raise Refusal(
+                INVALID_REQUEST, f"initialize is kept for restarts, so may have {_MAX_GREETING_BYTES} bytes", 413
+            )
         greeting = frames.parse(splice.edit(frame.raw, outbound.edits))
         capabilities = fields(frame.params.get("capabilities"))
         key = (namespace, repr(frame.params.get("protocolVersion")))
         if self._isolated or any(capabilities.get(name) is not None for name in _QUESTIONS):
             instance = Instance(self._recipe, namespace, greeting, private=True)
         elif not (instance := self._shared.get(key)):  # type: ignore[assignment]
+            self._shared = {key: other for key, other in self._shared.items() if other.in_use}
             self._shared[key] = instance = Instance(self._recipe, namespace, greeting, private=False)
         session = Session()
         instance.sessions.add(session)
@@ -168,8 +174,6 @@ class DuplexUpstream(Upstream):
         session.hang_up()
         if instance.private:
             instance.stop("was stopped because its session ended")
-        elif not instance.sessions and not instance.link and not instance.starting_for():
-            self._shared = {key: other for key, other in self._shared.items() if other is not instance}
 
 
 def _is_modern(welcome: Frame) -> bool:

@@ -33,11 +33,15 @@ _NOT_RETURNED = _PER_HOP | {
 _NOT_RETURNED_PREFIXES = ("x-audit-", "proxy-", "access-control-")
 
 
+def _fold(header: str) -> str:
+    """CGI-style servers read `_` and `-` in a header's name alike."""
+    return header.lower().replace("_", "-")
+
+
 @functools.lru_cache(maxsize=1024)
-def _is_sent(header: str) -> bool:
-    # CGI-style servers read `_` and `-` in a header's name alike.
-    name = header.lower().replace("_", "-")
-    return name not in _NOT_SENT and not name.startswith(_NOT_SENT_PREFIXES)
+def _is_sent(header: str, configured: frozenset[str]) -> bool:
+    name = _fold(header)
+    return name not in configured and name not in _NOT_SENT and not name.startswith(_NOT_SENT_PREFIXES)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,6 +57,7 @@ class HttpUpstream(Upstream):
         super().__init__(remote.name, settings)
         self._remote = remote
         self._limit = max_frame_bytes
+        self._own_headers = frozenset(map(_fold, settings.headers))
 
     async def send(self, outbound: Outbound) -> Reply:
         return await self._relay("POST", outbound, splice.edit(outbound.frame.raw, outbound.edits))
@@ -67,7 +72,9 @@ class HttpUpstream(Upstream):
         await self._remote.close()
 
     async def _relay(self, method: str, sender: Sender, body: bytes | None) -> Reply:
-        headers = CIMultiDict([item for item in sender.headers.items() if _is_sent(item[0])])
+        headers = CIMultiDict([item for item in sender.headers.items() if _is_sent(item[0], self._own_headers)])
+        if method != "GET":
+            headers.popall("Last-Event-ID", None)
         if sender.session is not None:
             headers["Mcp-Session-Id"] = sender.session
         response = await self._remote.request(method, sender.identity.namespace.name, headers, body)

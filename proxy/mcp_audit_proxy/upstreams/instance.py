@@ -60,6 +60,10 @@ class Instance:
     def watched(self) -> bool:
         return bool(self.tickets()) or any(session.stream for session in self.sessions)
 
+    @property
+    def in_use(self) -> bool:
+        return bool(self.sessions or self.link or self._starting)
+
     def starting_for(self) -> float:
         """How many seconds the start that is under way has taken; 0 if none is."""
         return time.monotonic() - self._started_at if self._starting else 0

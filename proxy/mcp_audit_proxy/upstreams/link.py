@@ -1,5 +1,6 @@
 """Many clients' requests on one channel. Each gets its own answer and progress, whatever ids it chose."""
 
+import asyncio
 import itertools
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from mcp_audit_proxy.upstreams.mailbox import Mailbox
 log = structlog.get_logger()
 
 _MAX_ABANDONED = 1000
+_REAL_FRAME_SECONDS = 1
 _EXACT_IN_JAVASCRIPT = 1 << 53
 
 
@@ -177,11 +179,20 @@ class Link:
         return False
 
     def _not_a_frame(self, line: bytes, why: Refusal) -> None:
-        if b'"jsonrpc"' in line and line.lstrip(b"\xef\xbb\xbf \t")[:1] in b"{[":
-            log.warning("an unreadable frame was withheld", upstream=self._name, reason=str(why))
-            self._blame(line, unreadable(self._name, why, line), last_chance=True)
-        else:
+        if b'"jsonrpc"' not in line and not (b'"id"' in line and (b'"result"' in line or b'"error"' in line)):
             log.info("stdout", upstream=self._name, line=line[:1000].decode(errors="replace"))
+            return
+        log.warning("an unreadable frame was withheld", upstream=self._name, reason=str(why))
+        failure, (stray, brace, rest) = unreadable(self._name, why, line), line.partition(b"{")
+        if not stray.strip(b"\xef\xbb\xbf \t["):
+            self._blame(brace + rest, failure, last_chance=b'"jsonrpc"' in line)
+        elif (raw_id := frames.outer_id(brace + rest)) and (ticket := self.tickets.get(frames.load(raw_id))):
+            # Text ran into a frame. If the server was only logging it, the real one is about to follow.
+            asyncio.get_running_loop().call_later(_REAL_FRAME_SECONDS, self._blame_later, ticket, brace + rest, failure)
+
+    def _blame_later(self, ticket: Ticket, text: bytes, failure: Failure) -> None:
+        if self.tickets.get(ticket.key) is ticket:
+            self._blame(text, failure, last_chance=False)
 
     def _overlong(self, line: Overlong) -> None:
         why = frames.too_large(self._limit)

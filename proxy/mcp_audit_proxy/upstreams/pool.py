@@ -41,12 +41,14 @@ class Pool:
 
     def admit(self, newcomer: Member) -> None:
         """Make room for one more child. Raises Refusal if all are busy."""
-        if len(self._members) >= self._max_children:
-            idle = [member for member in self._members if not member.busy]
+        held = Counter(member.namespace for member in self._members)
+        # The last quarter is kept from any one namespace, so that its stuck calls cannot shut out the others.
+        greedy = held[newcomer.namespace] >= max(1, self._max_children * 3 // 4)
+        if greedy or len(self._members) >= self._max_children:
+            idle = [m for m in self._members if not m.busy and (not greedy or m.namespace == newcomer.namespace)]
             if not idle:
-                raise Refusal(UNAVAILABLE, f"all {self._max_children} children are busy (max_children)", 503)
+                raise Refusal(UNAVAILABLE, "all the children that this caller can have are busy (max_children)", 503)
             # The namespace with the most children pays, so that one tenant's churn spares the others.
-            held = Counter(member.namespace for member in self._members)
             victim = min(idle, key=lambda m: (-held[m.namespace], m.watched, not m.private, m.used_at))
             victim.stop("was stopped to make room for another")
         self._members.add(newcomer)
