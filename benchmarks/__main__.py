@@ -4,9 +4,16 @@ import argparse
 
 import uvloop
 
-from benchmarks import memory, relay, soak
+from benchmarks import desktop, guests, memory, relay, soak
 
-PARTS = {"stdio": relay.stdio, "http": relay.http, "memory": memory.memory, "soak": soak.soak}
+PARTS = {
+    "stdio": relay.stdio,
+    "http": relay.http,
+    "guests": guests.guests,
+    "desktop": desktop.desktop,
+    "memory": memory.memory,
+    "soak": soak.soak,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))

@@ -6,6 +6,8 @@ import sys
 import orjson
 
 TOOL = {"name": "echo", "inputSchema": {"type": "object", "properties": {"text": {"type": "string"}}}}
+MORE = range(int(os.environ.get("TOOLS", "1")) - 1)
+TOOLS = [TOOL, *(TOOL | {"name": f"tool_{number}", "description": "Does something useful. " * 15} for number in MORE)]
 MODERN = {"resultType": "complete", "ttlMs": 0, "cacheScope": "public"}
 
 
@@ -18,7 +20,7 @@ def answer(body: bytes) -> bytes:
         case "tools/call":
             result = {"content": [{"type": "text", "text": params["arguments"]["text"]}]}
         case "tools/list":
-            result = {"tools": [TOOL], **MODERN}
+            result = {"tools": TOOLS, **MODERN}
         case "server/discover":
             result = {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}, **MODERN}
         case "initialize":

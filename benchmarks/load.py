@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import orjson
 
+GREETING = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "benchmark", "version": "1"}}
 MODERN_META = {
     "io.modelcontextprotocol/protocolVersion": "2026-07-28",
     "io.modelcontextprotocol/clientCapabilities": {},
@@ -21,6 +22,13 @@ class Figures:
     per_second: float
     p50_ms: float
     p99_ms: float
+
+
+def checked(answer: bytes, request_id: int) -> dict:
+    response = orjson.loads(answer)
+    if response.get("id") != request_id or "result" not in response:
+        raise AssertionError(f"wrong answer: {answer[:300]!r}")
+    return response["result"]
 
 
 class Client:
@@ -38,8 +46,7 @@ class Client:
         if self._modern:
             self._head += b"MCP-Protocol-Version: 2026-07-28\r\n"
         else:
-            info = {"name": "benchmark", "version": "1"}
-            await self.request("initialize", {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": info})
+            await self.request("initialize", GREETING)
             self._head += b"MCP-Protocol-Version: 2025-11-25\r\n"
             for line in self._answer_head.split(b"\r\n"):
                 if line.lower().startswith(b"mcp-session-id:"):
@@ -59,12 +66,7 @@ class Client:
             extra = f"Mcp-Method: {method}\r\n".encode()
             extra += f"Mcp-Name: {params['name']}\r\n".encode() if "name" in params else b""
         body = await self._post({"jsonrpc": "2.0", "id": self._next_id, "method": method, "params": params}, extra)
-        if not body.startswith(b"{"):
-            body = body.rpartition(b"data: ")[2]
-        response = orjson.loads(body)
-        if response.get("id") != self._next_id or "result" not in response:
-            raise AssertionError(f"wrong answer: {body[:300]!r}")
-        return response["result"]
+        return checked(body if body.startswith(b"{") else body.rpartition(b"data: ")[2], self._next_id)
 
     async def _post(self, frame: dict, extra: bytes) -> bytes:
         body, reader = orjson.dumps(frame), self._reader

@@ -2,6 +2,7 @@
 
 import statistics
 from contextlib import ExitStack
+from itertools import chain
 
 from benchmarks import subjects
 from benchmarks.load import Client, drive, echo
@@ -11,20 +12,28 @@ OURS, NPM, BARE = "mcp-audit-proxy", "npm mcp-proxy", "bare aiohttp relay"
 ROUNDS = 3
 
 
-async def compare(running: dict, clients: int, size: int, seconds: float, *, modern: bool = False) -> dict:
-    """Return each subject's median calls per second and median p50."""
-    rounds: dict = {name: [] for name in running}
+async def medians(lanes: dict, seconds: float) -> dict:
+    """For each name's clients and call, return the median calls per second and the median p50."""
+    rounds: dict = {name: [] for name in lanes}
     for _ in range(ROUNDS):
-        for name, subject in running.items():
-            opened = [await Client(subject.port, subject.token, modern=modern).open() for _ in range(clients)]
-            await drive(opened, echo(size), seconds / 3)
-            rounds[name].append(await drive(opened, echo(size), seconds))
-            for client in opened:
-                client.close()
+        for name, (clients, call) in lanes.items():
+            await drive(clients, call, seconds / 3)
+            rounds[name].append(await drive(clients, call, seconds))
     return {
         name: (statistics.median(f.per_second for f in figures), statistics.median(f.p50_ms for f in figures))
         for name, figures in rounds.items()
     }
+
+
+async def compare(running: dict, clients: int, size: int, seconds: float, *, modern: bool = False) -> dict:
+    opened = {
+        name: [await Client(subject.port, subject.token, modern=modern).open() for _ in range(clients)]
+        for name, subject in running.items()
+    }
+    got = await medians({name: (some, echo(size)) for name, some in opened.items()}, seconds)
+    for client in chain.from_iterable(opened.values()):
+        client.close()
+    return got
 
 
 async def against(title: str, starters: dict, target: list[str], peer: str, seconds: float) -> None:
@@ -39,6 +48,8 @@ async def against(title: str, starters: dict, target: list[str], peer: str, seco
                 for name, it in running.items()
             ],
         )
+        alone = await compare(running, 1, 200, seconds / 2, modern=True)
+        table(f"{title}, modern era, 1 client", list(running), [[f"{figures[1]:.2f} ms" for figures in alone.values()]])
         shapes = {
             "modern era, 32 clients": await compare(running, 32, 200, seconds / 2, modern=True),
             "50 kB, 32 clients": await compare(running, 32, 50_000, seconds / 2),

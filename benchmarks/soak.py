@@ -14,8 +14,8 @@ STEPS, CALLS_PER_STEP = 5, 200_000
 
 
 def timed(environment: dict[str, str], *arguments: str) -> float:
-    started = time.perf_counter()
-    subprocess.run([*subjects.OURS, *arguments], env=environment, stdout=subprocess.DEVNULL, check=True)
+    started, quiet = time.perf_counter(), subprocess.DEVNULL
+    subprocess.run([*subjects.OURS, *arguments], env=environment, stdout=quiet, stderr=quiet, check=True)
     return time.perf_counter() - started
 
 
@@ -32,7 +32,9 @@ async def soak(_: float) -> None:
         if orjson.loads(subjects.cli(environment, "status", "--json"))["calls"] != {"ok": total}:
             raise AssertionError("the log does not hold exactly the calls that were made")
         newest = orjson.loads(subjects.cli(environment, "log", "--limit", "1", "--json"))["call_id"]
-        stored = Path(environment["MCP_AUDIT_HOME"], "audit.db").stat().st_size
+        stored = sum(
+            Path(environment["MCP_AUDIT_HOME"], name).stat().st_size for name in ("audit.db", "audit.db-index")
+        )
         commands = ["log", "log --outcome error", "log --tool echo --since 1m", f"show {newest}", "status"]
         table(
             f"Reading them back ({stored / total:,.0f} bytes stored per call)",

@@ -1,7 +1,6 @@
 """Starts what is measured, on loopback and with default settings."""
 
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -76,10 +75,19 @@ def ours(target: list[str], *options: str) -> Iterator[Subject]:
 
 
 def npm_proxy(target: list[str]):
-    if not (program := shutil.which("mcp-proxy")):
-        raise SystemExit("npm's mcp-proxy is not on PATH; `make benchmark` installs it")
     port = free_port()
-    return started([program, "--host", "127.0.0.1", "--port", str(port), "--", *target], port)
+    return started(
+        [
+            str(ROOT / ".tools/npm/node_modules/.bin/mcp-proxy"),
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(port),
+            "--",
+            *target,
+        ],
+        port,
+    )
 
 
 def bare(target: list[str]):
