@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import structlog
 from msgspec import Struct, structs
 
 from mcp_audit_proxy.gateway import handles, notices
@@ -23,6 +24,7 @@ from mcp_audit_proxy.tasks import Tasks
 from mcp_audit_proxy.upstreams.base import Failure, Message, Outbound, Reply, Stream, Upstream
 
 T = TypeVar("T")
+log = structlog.get_logger()
 
 # How long an upstream is still read for a call that no client is waiting for.
 _ABANDONED_SECONDS = 3600
@@ -97,6 +99,9 @@ class Exchange(Struct, eq=False):
             return None
         except Refusal as refusal:
             return await self._fail(refusal)
+        except Exception:
+            log.exception("a call failed", upstream=self.upstream.name)
+            return await self._fail(Failure("the proxy failed; see its log", ran=True, withheld=b""))
         finally:
             self._sink.on_gone, self._takes_notices = None, False
             if self._timer:
