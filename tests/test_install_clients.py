@@ -179,3 +179,24 @@ def test_unwrapping_undoes_wrapping_to_the_byte(servers, indent, separators):
         assert wrapping.our_arguments(document.get(place))
     assert all(wrapping.unwrap(document, place) for place in wrapping.servers(document))
     assert document.text == text
+
+
+async def test_uninstall_names_and_leaves_what_was_wrapped_by_hand(home, tmp_path):
+    written = [
+        ["--config", "${userHome}/audit.toml"],
+        ["--header", "Authorization: Bearer abc", "https://a"],
+        ["--env", "K=v", "--", "node", "s.js"],
+        ["npx", "mcp-remote", "https://a"],
+        ["https://a", "--timeout", "30"],
+    ]
+    servers = {f"s{n}": {"command": "mcp-audit-proxy", "args": ["wrap", *args]} for n, args in enumerate(written)}
+    path = write(tmp_path / "mcp.json", {"mcpServers": servers})
+    assert (await home.run("uninstall", path)).out.count("left as it is") == len(written)
+    assert json.loads(path.read_text()) == {"mcpServers": servers}
+
+
+async def test_an_editors_settings_may_repeat_other_keys_and_spell_ours_with_a_dot(home, tmp_path):
+    servers = '{"a": {"command": "x"}, "b": {"command": "x --with arguments"}}'
+    (path := tmp_path / "settings.json").write_text(f'{{"font": 1, "font": 2, "mcp.servers": {servers}}}')
+    out = (await home.run("install", path)).out
+    assert ("a: audited" in out, "b: NOT AUDITED" in out) == (True, True)

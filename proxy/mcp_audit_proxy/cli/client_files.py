@@ -34,8 +34,8 @@ def find_clients(which: str | None) -> dict[str, Client]:
             hint = did_you_mean(which, known) or f"the clients are {', '.join(known)}"
             raise ProxyError(f'"{which}" is neither a client nor a file', hint)
         with about(Path(which)):
-            if not sections(value := read(Path(which)).value, projects=True):
-                raise no_sections(value)
+            if not sections(document := read(Path(which)), projects=True):
+                raise no_sections(document.value)
         return {which: Client([Path(which)], (), "")}
     chosen = {name: known[name] for name in (named if which else known)}
     found = {name: one._replace(files=list(filter(Path.is_file, one.files))) for name, one in chosen.items()}

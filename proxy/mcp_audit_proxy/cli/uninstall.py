@@ -17,5 +17,10 @@ def uninstall(which: str | None, dry_run: bool) -> None:
 
 
 def _unwrap_all(document: Document) -> list[str]:
-    restored = [place[-1] for place in wrapping.servers(document) if wrapping.unwrap(document, place)]
-    return [f"{name}: no longer audited" for name in restored] or ["nothing here is wrapped"]
+    lines = []
+    for place in wrapping.servers(document):
+        if wrapping.unwrap(document, place):
+            lines.append(f"{place[-1]}: no longer audited")
+        elif wrapping.our_arguments(document.get(place)):
+            lines.append(f"{place[-1]}: left as it is, since `install` did not write it")
+    return lines or ["nothing here is wrapped"]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mcp_audit_proxy.config.jsonc import Document
 from mcp_audit_proxy.config.shapes import did_you_mean, fold, known_keys
 from mcp_audit_proxy.config.variables import Variables
 from mcp_audit_proxy.errors import ProxyError
@@ -19,19 +20,22 @@ _CLIENTS_KEYS = ("type", "envFile", "serverUrl", "tools", "disabledTools", "disa
 _NOT_OURS = ("autoApprove", "alwaysAllow", "description", "name", "gallery", "version", "dev", "timeout", "trust")
 
 
-def sections(document: object, *, projects: bool = False) -> list[tuple[str, ...]]:
+def sections(document: Document, *, projects: bool = False) -> list[tuple[str, ...]]:
     """The places of the tables of servers. Claude Code also keeps one for each of its `projects`."""
-    top = fields(document)
+    top = fields(document.value)
     parents: dict[tuple[str, ...], object] = {(): top, ("mcp",): top.get("mcp")}
     if projects:
         parents |= {("projects", path): project for path, project in fields(top.get("projects")).items()}
-    wanted = set(map(fold, _SECTIONS))
-    return [
+    wanted = set(map(fold, (*_SECTIONS, "mcp.servers")))
+    found = [
         (*place, key)
         for place, parent in parents.items()
         for key, servers in fields(parent).items()
         if fold(key) in wanted and isinstance(servers, dict)
     ]
+    for place in found:
+        document.require_unique(place)
+    return found
 
 
 def no_sections(document: object) -> ProxyError:

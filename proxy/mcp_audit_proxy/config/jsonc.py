@@ -5,6 +5,7 @@ Those two are blanked out with spaces, which keeps every position, and the stand
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,13 +31,6 @@ def _blank(found: re.Match[str]) -> str:
     return found[1] or re.sub(r"[^\r\n]", " ", found[0])
 
 
-def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(table := dict(pairs)) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ProxyError(f'the key "{next(key for key in keys if keys.count(key) > 1)}" is given twice')
-    return table
-
-
 def _text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
@@ -47,12 +41,31 @@ class Document:
 
     def _load(self, text: str) -> None:
         self.text = text
+        self._pairs: dict[int, tuple[object, list[tuple[str, Any]]]] = {}
         self._plain = _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
         try:
-            self.value = json.loads((self._plain.strip() and self._plain) or "{}", object_pairs_hook=_no_repeats)
+            self.value = json.loads((self._plain.strip() and self._plain) or "{}", object_pairs_hook=self._table)
         except json.JSONDecodeError as error:
             hint = "write each backslash in a path twice" if "escape" in error.msg else None
             raise ProxyError(f"line {error.lineno}, column {error.colno}: {error.msg}", hint) from None
+
+    def _table(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(table := dict(pairs)) < len(pairs):
+            self._pairs[id(table)] = table, pairs
+        return table
+
+    def require_unique(self, place: Sequence[str]) -> None:
+        """Refuse a repeated key on the way to `place`, or within it. Elsewhere it is none of our business."""
+
+        def check(value: object, steps: Sequence[str]) -> None:
+            if isinstance(value, dict):
+                counts = Counter(key for key, _ in self._pairs.get(id(value), (None, ()))[1])
+                for key in steps[:1] or value:
+                    if counts[key] > 1:
+                        raise ProxyError(f'the key "{key}" is given twice')
+                    check(value[key], steps[1:])
+
+        check(self.value, place)
 
     def get(self, place: Place) -> Any:
         value = self.value

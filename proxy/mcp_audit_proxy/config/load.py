@@ -99,7 +99,7 @@ def _from_file(
     variables = Variables(environment, folder)
     values, entries = {}, []
     if isinstance(document := _parse(text), Document):
-        if not (sections := client_file.sections(document.value)):
+        if not (sections := client_file.sections(document)):
             raise client_file.no_sections(document.value)
         for section in sections if upstreams else ():
             for name, written in document.get(section).items():
@@ -156,8 +156,7 @@ def _upstream(entry: object, place: str, folder: Path) -> UpstreamSettings:
         for name in ("issuer", "client_id", *(["client_secret"] if oauth.grant == "client_credentials" else [])):
             if not getattr(oauth, name):
                 raise ProxyError(f'"{place}.oauth" needs "{name}"')
-    return msgspec.structs.replace(
-        one,
-        command=one.command and str(Path(one.command).expanduser() if one.command[:2] == "~/" else one.command),
-        cwd=one.cwd and str(folder / Path(one.cwd).expanduser()),
-    )
+    cwd, command = one.cwd and str(folder / Path(one.cwd).expanduser()), one.command
+    if command and Path(command).name != command:
+        command = str((Path(cwd or folder) / Path(command).expanduser()).absolute())
+    return msgspec.structs.replace(one, command=command, cwd=cwd)

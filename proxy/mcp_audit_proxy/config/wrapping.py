@@ -4,6 +4,7 @@ A wrapped entry holds all that is needed to undo it, so whatever its owner chang
 """
 
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from mcp_audit_proxy.config.shapes import fold
 Place = tuple[str, ...]
 
 _PROGRAM = re.compile(r"(^|[\\/])mcp[-_]audit[-_]proxy(\.exe)?$")
+# How many words each takes. Any other option says something about the server, which unwrapping would lose.
+_OWN_OPTIONS = {"--name": 2, "--home": 2, "--namespace": 2, "--memory": 1, "--transport": 2, "--header-env": 2}
 _SIGNS_IN = ("oauth", "auth", "headersHelper")
 
 
@@ -23,7 +26,7 @@ def header_variable(header: str) -> str:
 
 
 def servers(document: Document) -> list[Place]:
-    return [(*section, name) for section in sections(document.value, projects=True) for name in document.get(section)]
+    return [(*section, name) for section in sections(document, projects=True) for name in document.get(section)]
 
 
 def our_arguments(entry: object) -> list[str] | None:
@@ -46,6 +49,8 @@ def obstacle(entry: object) -> str | None:
     if isinstance(entry.get("command"), str) and entry["command"] and "url" not in entry:
         if entry.get("sandboxEnabled"):
             return "it runs in a sandbox, from which the log cannot be reached"
+        if " " in (command := entry["command"].strip()) and "${" not in command and not shutil.which(command):
+            return 'its "command" is no program; put its arguments in "args"'
         return None if isinstance(entry.get("args", []), list) else 'its "args" is not a list'
     if not isinstance(entry.get("url"), str) or (kind and kind not in TRANSPORTS) or entry.keys() & {"command", "args"}:
         return "it is neither a command nor an HTTP server"
@@ -80,18 +85,20 @@ def wrap(document: Document, place: Place, launcher: Sequence[str], options: Seq
 
 
 def unwrap(document: Document, place: Place) -> bool:
-    """Return False if the entry wraps no server."""
+    """Return False, and do nothing, unless all that follows `wrap` is what `install` writes."""
     entry = document.get(place)
     if not (ours := our_arguments(entry)) or ours[0] != "wrap":
         return False
-    args = entry["args"]
-    if "--" in args[:-1]:
+    args, rest = entry["args"], ours[1:]
+    while rest and (width := _OWN_OPTIONS.get(rest[0])):
+        rest = rest[width:]
+    if "--" in args[:-1] and not rest:
         count = args.index("--") + 2
         document.replace([*place, "command"], args[count - 1])
         if count < len(args) or not document.remove_added([*place, "args"]):
             document.drop_first([*place, "args"], count)
         return True
-    if not re.match(r"(?i)https?://|\$\{", ours[-1]):
+    if "--" in args or len(rest) != 1 or not re.match(r"(?i)https?://|\$\{", rest[0]):
         return False
     _unwrap_url(document, place, entry, ours)
     return True
