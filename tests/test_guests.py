@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import shlex
 import signal
 import time
 
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from mcp_audit_proxy.config.shapes import upstream_name
 from mcp_audit_proxy.gateway.guest_view import public_name
 from tests.support.client import next_frame
-from tests.support.home import eventually, stdio_entry
+from tests.support.home import STDIO_SERVER, eventually, stdio_entry
 from tests.support.http_server import event, text_result
 
 both_eras = pytest.mark.parametrize("modern", [False, True], ids=["legacy client", "modern client"])
@@ -236,6 +237,7 @@ async def test_a_guest_that_forgets_its_session_is_reconnected(home, upstream, s
             else seen.reply(text_result("back"))
         )
 
+    upstream.handlers["ping"] = upstream.handlers["tools/call"]
     assert (await client.call("g__echo")).text == "back"
     assert await home.outcomes() == ["ok", "ok"]
 
@@ -307,3 +309,27 @@ async def test_sighup_takes_up_a_new_file_drops_no_call_and_survives_a_bad_one(h
     await eventually(lambda: len(proxy.children()) == 2)
     assert (await proxy.stop(), len(home.leaves("reload"))) == (0, 1)
     assert f"{proxy.url}/added" in (await proxy.process.stdout.read()).decode()
+
+
+async def test_a_guest_in_a_long_call_is_not_idle(home):
+    servers = {"g": stdio_entry(isolation="session")}
+    client = await (await home.serve_config(servers, env={"MCP_AUDIT_CHILD_IDLE_SECONDS": "1"})).client()
+    assert (await client.call("g__echo", text="whole", seconds=4)).text == "whole"
+
+
+async def test_a_guest_that_cannot_list_its_prompts_keeps_its_tools(home, upstream):
+    @upstream.on("initialize")
+    async def _(seen):
+        return seen.reply({"protocolVersion": "2025-11-25", "capabilities": {"tools": {}, "prompts": {}}})
+
+    @upstream.on("prompts/list")
+    async def _(seen):
+        return web.json_response({"jsonrpc": "2.0", "id": seen.frame["id"], "error": {"code": -32603, "message": "x"}})
+
+    assert "g__echo" in await (await (await home.serve_config({"g": {"url": upstream.url}})).client()).tools()
+
+
+async def test_a_relative_command_starts_at_the_files_folder(home, tmp_path):
+    (tmp_path / "run").write_text(f"#!/bin/sh\nexec {shlex.join(STDIO_SERVER)}\n")
+    (tmp_path / "run").chmod(0o700)
+    assert "g__echo" in await (await (await home.serve_config({"g": {"command": "./run"}})).client()).tools()

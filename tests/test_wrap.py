@@ -12,7 +12,7 @@ from aiohttp import web
 
 from mcp_audit_proxy.settings import UpstreamSettings
 from mcp_audit_proxy.upstreams.child import Launcher
-from tests.support.home import STDIO_SERVER, eventually
+from tests.support.home import STDIO_SERVER, eventually, stdio_entry
 from tests.support.http_server import event, text_result
 from tests.support.pipe import Pipe
 
@@ -212,3 +212,52 @@ def test_a_command_is_found_as_windows_finds_it(tmp_path, monkeypatch):
         windows.setenv("PATHEXT", os.pathsep.join([".exe", ".cmd"]))
         found = launcher.find_program()
     assert found == str(folder / "npx.cmd")
+
+
+async def test_a_wrap_with_guests_alone_ends_with_its_input(home):
+    pipe = Pipe(await home.spawn("wrap", "--config", home.write_config({"one": stdio_entry()})))
+    await pipe.initialize()
+    assert await pipe.text("one__echo", text="hi") == "hi"
+    assert await asyncio.wait_for(pipe.end(), 10) == 0
+
+
+async def test_a_400_reopens_a_lost_session_but_never_repeats_a_refused_call(home, upstream):
+    lost = set()
+
+    async def picky(seen):
+        if seen.headers["Mcp-Session-Id"] in lost or seen.frame["params"].get("name") == "bad":
+            error = {"code": -32602, "message": "row 3 is invalid"}
+            return web.json_response({"jsonrpc": "2.0", "id": seen.frame["id"], "error": error}, status=400)
+        return upstream.default(seen)
+
+    upstream.handlers |= {"tools/call": picky, "ping": picky}
+    config = home.write_config({"g": {"url": upstream.url}})
+    for target, prefix in (([upstream.url], ""), (["--config", config], "g__")):
+        upstream.seen.clear()
+        lost.clear()
+        await (pipe := Pipe(await home.spawn("wrap", *target))).initialize()
+        assert (await pipe.request("tools/call", {"name": f"{prefix}bad"}))["error"]["message"] == "row 3 is invalid"
+        [call] = upstream.received()
+        lost.add(call.headers["Mcp-Session-Id"])
+        assert await pipe.text(f"{prefix}echo") == "done"
+
+
+async def test_connect_says_nothing_when_an_idle_proxy_dies(home):
+    proxy = await home.serve_stdio()
+    pipe = Pipe(await home.spawn("connect", proxy.url, env={"MCP_AUDIT_TOKEN": await home.token()}))
+    await pipe.initialize()
+    await pipe.text("echo", seconds=0.2)
+    await proxy.stop(9)
+    await asyncio.sleep(0.6)
+    assert (await pipe.end(), pipe.heard) == (0, [])
+
+
+async def test_a_stdin_that_does_not_block_is_not_taken_for_its_end(home):
+    theirs, ours = os.pipe()
+    os.set_blocking(theirs, False)
+    process = await home.spawn("wrap", "--", *STDIO_SERVER, stdin=theirs)
+    for number in (1, 2):
+        os.write(ours, b'{"jsonrpc":"2.0","id":%d,"method":"server/discover"}\n' % number)
+        assert (await Pipe(process).read())["id"] == number
+    for end in (theirs, ours):
+        os.close(end)

@@ -5,6 +5,7 @@ request that it makes gets an answer with its own id.
 """
 
 import asyncio
+import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Protocol
@@ -145,7 +146,8 @@ class Line:
         self._trips[trip] = frame
         try:
             if answer := await self._peer.exchange(method, headers, body, trip):
-                await trip.open(answer.status, answer.headers, lone=True)
+                # The client did not ask for the session's own stream, so is not told that it failed.
+                await trip.open(502 if answer.status == 200 and not frame else answer.status, answer.headers, lone=True)
                 await trip.send(answer.body, None)
         finally:
             del self._trips[trip]
@@ -162,7 +164,7 @@ class Line:
                 await asyncio.wait([earlier])
             session = self._session
             trip = await self._go("POST", request, request.raw)
-            if trip.status == 404 and session and not request.modern and request.method != "initialize":
+            if session and not request.modern and request.method != "initialize" and await self._lost(trip, session):
                 # The session was lost, so nothing ran. Its client could not know, and would never open another.
                 await self._reopen(session)
                 trip = await self._go("POST", request, request.raw)
@@ -175,6 +177,15 @@ class Line:
             if (left := self._awaited.pop(request.id, 1) - 1) > 0:
                 self._awaited[request.id] = left
             self._cancelled.discard(request.id)
+
+    async def _lost(self, trip: _Trip, session: str) -> bool:
+        """TypeScript servers answer 400 to an unknown session. Only a ping tells that from a refused call."""
+        if trip.status != 400:
+            return trip.status == 404
+        if self._session != session:
+            return False
+        ping = frames.own_frame("ping", {}, secrets.randbits(52))
+        return (await self._go("POST", ping, ping.raw, quietly=True)).status in (400, 404)
 
     def _awaits(self, request: Frame, trip: _Trip) -> bool:
         return not trip.gone and not self._closed and request.id not in self._cancelled

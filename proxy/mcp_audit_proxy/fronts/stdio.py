@@ -23,6 +23,10 @@ _MAX_UNWRITTEN_BYTES = 8 << 20
 
 def _lines(max_frame_bytes: int) -> Iterator[bytes | Overlong]:
     splitter = LineSplitter(max_frame_bytes)
+    with suppress(OSError, AttributeError):
+        # A parent may hand down a pipe that does not block.
+        for stream in (0, 1):
+            os.set_blocking(stream, True)
     with suppress(OSError):
         while chunk := os.read(0, _CHUNK_BYTES):
             yield from splitter.feed(chunk)

@@ -111,7 +111,7 @@ class Exchange(Struct, eq=False):
 
     def stop(self, why: Refusal) -> None:
         """Stop waiting for the upstream. A record that is being written is left to finish."""
-        if self.upstream.interruptible and not self._stopped:
+        if (self.upstream.interruptible or not self.call) and not self._stopped:
             self._stopped = why
             if self._waiting:
                 self._waiting.cancel()

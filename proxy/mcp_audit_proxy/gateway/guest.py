@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import orjson
@@ -45,17 +46,18 @@ class Guest(Upstream):
 
     async def send(self, outbound: Outbound) -> Reply:
         view = self.view(outbound.identity)
-        try:
-            return await self._call(view, outbound)
-        except Forgotten:
-            return await self._call(view, outbound)
+        with view.in_use():
+            try:
+                return await self._call(view, outbound)
+            except Forgotten:
+                return await self._call(view, outbound)
 
     async def tend(self, idle_seconds: float, is_listening: Callable[[str], bool]) -> None:
         """Keep the lists of namespaces whose clients await changes fresh, and let the others' sessions go."""
         for namespace_id, view in list(self._views.items()):
             if is_listening(namespace_id):
                 view.refresh_if_due()
-            elif time.monotonic() - view.used_at > idle_seconds:
+            elif not view.users and time.monotonic() - view.used_at > idle_seconds:
                 await self._views.pop(namespace_id).close()
 
     async def close(self) -> None:
@@ -88,9 +90,8 @@ class Guest(Upstream):
             if abandon:
                 abandon()
             raise
-        view.used_at = time.monotonic()
         if reply.stream:
-            return Reply(stream=_CallStream(session, reply.stream, request, abandon), lone=reply.lone)
+            return Reply(stream=_CallStream(view, session, reply.stream, request, abandon), lone=reply.lone)
         if not reply.message or not reply.message.frame:
             raise Failure(f'upstream "{self.name}" answered with HTTP {reply.status}', ran=reply.status // 100 != 4)
         return Reply(message=_for_client(request, reply.message.frame))
@@ -126,11 +127,13 @@ def _for_client(request: Frame, response: Frame) -> Message:
 
 class _CallStream(GuestStream):
     def __init__(
-        self, session: GuestSession, stream: Stream, request: Frame, abandon: Callable[[], None] | None
+        self, view: GuestView, session: GuestSession, stream: Stream, request: Frame, abandon: Callable[[], None] | None
     ) -> None:
         super().__init__(session, stream)
         self._request = request
         self._abandon = abandon
+        self._held = ExitStack()
+        self._held.enter_context(view.in_use())
 
     async def next(self) -> Message | None:
         wants_logs = not self._request.modern or LOG_LEVEL_KEY in self._request.meta
@@ -143,5 +146,6 @@ class _CallStream(GuestStream):
 
     def close(self) -> None:
         super().close()
+        self._held.close()
         if self._abandon and not self.answered:
             self._abandon()

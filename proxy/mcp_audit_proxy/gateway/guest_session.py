@@ -16,8 +16,6 @@ from mcp_audit_proxy.protocol.methods import IMPLEMENTATION, LEGACY_VERSIONS, OW
 from mcp_audit_proxy.upstreams.base import Failure, Message, Outbound, Reply, Sender, Stream, Upstream
 
 _RESUME_SECONDS = 0.25
-# TypeScript servers answer 400 to a session that they do not know.
-_FORGOTTEN = (400, 404)
 
 
 class Forgotten(Failure):
@@ -76,7 +74,7 @@ class GuestSession:
             if refusal.status != 404:
                 raise
             reply = Reply(404)
-        if self.id is not None and reply.status in _FORGOTTEN:
+        if self.id is not None and await self._means_forgotten(reply.status, frame):
             if reply.stream:
                 reply.stream.close()
             raise Forgotten(f'upstream "{self._upstream.name}" answered with HTTP {reply.status}', ran=False)
@@ -122,6 +120,16 @@ class GuestSession:
                     await self._upstream.end_session(
                         Sender(self._identity, self.id, request_headers(None, self.version, {}))
                     )
+
+    async def _means_forgotten(self, status: int, frame: Frame) -> bool:
+        """TypeScript servers answer 400 to an unknown session. Only a ping tells that from a refused call."""
+        if status != 400 or frame.method == "ping":
+            return status in (400, 404)
+        try:
+            await self.ask("ping", {})
+        except Refusal as refusal:
+            return isinstance(refusal, Forgotten)
+        return False
 
     def _own(self, method: str, params: Mapping[str, Any]) -> Frame:
         return frames.own_frame(method, {**params, "_meta": OWN_META} if self.modern else params, next(self.ids))

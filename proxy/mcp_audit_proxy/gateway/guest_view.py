@@ -3,7 +3,8 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -66,6 +67,7 @@ class GuestView:
         self.shown = False
         """Whether a client has seen the lists, and so must be told when they change."""
         self.used_at = time.monotonic()
+        self.users = 0
         self.fetching: asyncio.Task[None] | None = None
         self.fetching_since = 0.0
         self.failure: Refusal | None = None
@@ -74,6 +76,15 @@ class GuestView:
         self._announces = False
         self._announced = False
         self._watching: asyncio.Task[None] | None = None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self.users += 1
+        try:
+            yield
+        finally:
+            self.users -= 1
+            self.used_at = time.monotonic()
 
     def refresh_if_due(self) -> None:
         self.used_at = time.monotonic()
@@ -169,7 +180,9 @@ class GuestView:
         while len(cursors) <= _MAX_PAGES:
             page = await session.ask(f"{kind}/list", {} if cursors[-1] is None else {"cursor": cursors[-1]})
             if page.error_code not in (None, METHOD_NOT_FOUND):
-                raise Failure(f'upstream "{upstream.name}" refused to list its {kind}', ran=False)
+                if kind == "tools" or "tools" not in self.offers:
+                    raise Failure(f'upstream "{upstream.name}" refused to list its {kind}', ran=False)
+                log.warning(f"it refused to list its {kind}", upstream=upstream.name)
             if kind == "tools":
                 namespace = self._identity.namespace
                 await self._hooks.definitions.see_tools(namespace, upstream.name, page, first_page=len(cursors) == 1)

@@ -75,7 +75,9 @@ class TaskOwners:
             outcome = None if frame.error_code == INVALID_PARAMS else methods.outcome_of(frame)
         else:
             outcome = _outcome_of_task(frame.params if frame.method else frame.result)
-        if outcome is None or outcome == call.outcome or (call.outcome == "cancelled" and outcome == "error"):
+        # A task that was cancelled, or whose tool reported an error, goes on to say less: that it failed.
+        says_less = outcome == "error" and call.outcome in ("cancelled", "tool_error")
+        if outcome is None or outcome == call.outcome or says_less:
             return False
         await self._journal.result(call, outcome, frame.raw, {"via": method})
         return True

@@ -23,6 +23,11 @@ if TYPE_CHECKING:
     from mcp.client.oauth import Tokens, UserAuth
 
 
+def _resource(url: str) -> str:
+    """A query may hold a secret, so `login` is named, and its tokens are kept, without one."""
+    return url.partition("?")[0]
+
+
 class _Store:
     """The SDK's `OAuthStore`, for one server. Its locks live in the values, so compare-and-set is all it needs."""
 
@@ -68,6 +73,7 @@ class OAuth:
         self._clients: dict[str, UserAuth] = {}
 
     async def token(self, url: str, rejected: str | None = None) -> str | None:
+        url = _resource(url)
         if url in self._tokens and rejected is None:
             tokens = self._tokens[url]
             if tokens is None or not tokens.expires_soon:
@@ -90,7 +96,7 @@ class OAuth:
 
     async def login(self, url: str, actor: Mapping[str, Any]) -> None:
         """Send a person to the authorization server, and keep what it gives."""
-        client = await self._client(url)
+        client = await self._client(_resource(url))
         from mcp.client.oauth import OAuthError, authorize_in_browser
 
         try:
