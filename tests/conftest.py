@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from tests.support.home import Home
 from tests.support.http_server import HttpServer
+from tests.support.issuer import Issuer
 
 pytest_plugins = ["tests.support.sample"]
 
@@ -26,6 +27,13 @@ async def home(tmp_path):
     home = Home(tmp_path / "home")
     yield home
     await home.close()
+
+
+@pytest.fixture
+async def issuer():
+    server = await Issuer().start()
+    yield server
+    await server.close()
 
 
 @pytest.fixture

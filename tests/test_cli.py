@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mcp_audit_proxy import settings as all_settings
 from mcp_audit_proxy.cli import cli
 from mcp_audit_proxy.evidence.calls import iso_time
 from mcp_audit_proxy.evidence.masking import mask
-from mcp_audit_proxy.settings import OAuthSettings, Settings, UpstreamSettings
 from tests.support.home import eventually
 from tests.support.tools import ROOT, program
 
@@ -194,9 +194,8 @@ def test_every_setting_command_and_option_is_in_the_docs():
             yield name
             yield from words(command.get_command(None, name))
 
-    settings = [
-        f"`{name}`" for shape in (Settings, UpstreamSettings, OAuthSettings) for name in shape.__struct_fields__
-    ]
+    shapes = [shape for shape in vars(all_settings).values() if hasattr(shape, "__struct_fields__")]
+    settings = [f"`{name}`" for shape in shapes for name in shape.__struct_fields__]
     assert [word for word in [*settings, *words(cli)] if word not in docs] == []
 
 

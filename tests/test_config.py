@@ -109,6 +109,15 @@ def test_what_editors_add_is_understood(tmp_path):
     assert (one.env, one.allow) == ({"KEY": "a b", "BOTH": "true"}, ["read_*"])
 
 
+@pytest.mark.parametrize("page", ["identity.md", "policy.md"])
+def test_the_examples_of_identity_and_policy_load(tmp_path, page):
+    (path := tmp_path / "a.toml").write_text(
+        "".join(re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
+    )
+    settings = load_settings({}, {}, path)
+    assert (settings.oidc and settings.github) or (settings.policy and settings.limits)
+
+
 def test_the_example_in_the_docs_loads(tmp_path):
     [example] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/configuration.md").read_text(), re.DOTALL)
     assert len(load(tmp_path, example, {"GITHUB_TOKEN": "t", "CRM_SECRET": "s"}).upstreams) == 3

@@ -132,7 +132,9 @@ async def test_a_namespace_that_vanishes_whole_is_caught(filled):
 
 
 async def test_a_planted_token_or_an_undone_revocation_is_caught(sample, filled):
-    filled.sql("INSERT INTO tokens SELECT 'new', 'hash', ns, 'admin', created, NULL, NULL, sealed FROM tokens LIMIT 1")
+    filled.sql(
+        "INSERT INTO tokens SELECT 'new', 'hash', ns, 'admin', created, NULL, NULL, terms, sealed FROM tokens LIMIT 1"
+    )
     assert "no record accounts for" in str(await caught(filled))
     restore(sample, filled)
     filled.sql("UPDATE tokens SET revoked = NULL")

@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +12,13 @@ import structlog
 
 from mcp_audit_proxy import __version__
 from mcp_audit_proxy.access.authenticator import Authenticator
-from mcp_audit_proxy.access.identity import DEFAULT_SCOPES, Identity
+from mcp_audit_proxy.access.identity import DEFAULT_SCOPES, Identity, Standing
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.fronts.gateway_peer import GatewayPeer
 from mcp_audit_proxy.fronts.stdio import StdioFront
 from mcp_audit_proxy.gateway.gateway import Gateway
 from mcp_audit_proxy.gateway.orphans import Heartbeat
-from mcp_audit_proxy.ledger.log import Log, open_log
+from mcp_audit_proxy.ledger.log import Log, namespace_named, open_log
 from mcp_audit_proxy.ledger.record import Record, members
 from mcp_audit_proxy.plugin import Plugin
 from mcp_audit_proxy.roster import Roster, describe
@@ -30,7 +30,16 @@ if TYPE_CHECKING:
 
 logger = structlog.get_logger()
 
-_RELOADED = ("upstreams", "allowed_hosts", "allowed_origins", "log_level", "log_format")
+_RELOADED = (
+    "upstreams",
+    "policy",
+    "limits",
+    "pass_paths",
+    "allowed_hosts",
+    "allowed_origins",
+    "log_level",
+    "log_format",
+)
 
 
 @cache
@@ -91,9 +100,10 @@ class Server:
 
     def urls(self) -> dict[str, str]:
         """What each URL serves."""
-        served = {path: endpoint.describe() for path, endpoint in self._core.roster.endpoints.items()}
-        served["/sse"] = "the same as /mcp, over HTTP+SSE"
-        return {self._front.listener.base_url + path: what for path, what in served.items()}
+        front, base = self._front, self._front.listener.base_url
+        served = {base + front.mcp_path + name: one.describe() for name, one in self._core.roster.endpoints.items()}
+        served.setdefault(f"{base}/sse", "the same as the first, over HTTP+SSE")
+        return served | ({f"{front.admin.base_url}/readyz": "readiness, beside /healthz"} if front.admin else {})
 
     async def reload(self, settings: Settings) -> None:
         """Raises ProxyError, and then the old settings stand."""
@@ -115,11 +125,16 @@ async def serving(settings: Settings, actor: Mapping[str, Any]) -> AsyncIterator
     async with AsyncExitStack() as stack:
         core = await _start(stack, settings, actor, local=False, memory=True)
         log, gateway, roster = core.log, core.gateway, core.roster
-        authenticator = Authenticator(log)
+        federation = None
+        if settings.oidc or settings.github:
+            from mcp_audit_proxy.access.federation import Federation
+
+            federation = Federation(log, settings)
+        authenticator = Authenticator(log, federation)
         stack.push_async_callback(authenticator.close)
 
         def unready() -> str | None:
-            if gateway.draining:
+            if gateway.capacity.draining:
                 return "draining"
             return "calls cannot be recorded" if log.ledger.problem else None
 
@@ -127,11 +142,15 @@ async def serving(settings: Settings, actor: Mapping[str, Any]) -> AsyncIterator
         heartbeat = _heartbeat(
             stack,
             core,
-            lambda: {"pid": os.getpid(), "url": f"{front.listener.base_url}/mcp", "upstreams": roster.status()},
+            lambda: {
+                "pid": os.getpid(),
+                "url": f"{front.listener.base_url}{front.mcp_path}",
+                "upstreams": roster.status(),
+            },
         )
         stack.push_async_callback(front.close)
         stack.push_async_callback(gateway.drain, settings.drain_seconds)
-        await front.listener.start()
+        await front.start()
         await heartbeat.beat()
         yield Server(core, front, settings)
 
@@ -146,12 +165,10 @@ async def wrapping(
         hosted = any(one.primary for one in settings.upstreams.values())
         core = await _start(stack, settings, actor, local=True, memory=memory or not hosted)
         log, gateway = core.log, core.gateway
-        owner = await log.namespaces.find(namespace) or await log.ledger.transact(
-            partial(log.namespaces.ensure, name=namespace, actor=actor)
-        )
-        identity = Identity(owner, principal, None, frozenset(DEFAULT_SCOPES if memory else ["call"]), None)
+        owner = await namespace_named(log, namespace, actor)
+        identity = Identity(owner, principal, None, frozenset(DEFAULT_SCOPES if memory else ["call"]), Standing())
         _heartbeat(stack, core, dict)
-        peer = GatewayPeer(gateway, lambda: core.roster.endpoints["/mcp"], identity, gateway.journal.writer_id, None)
+        peer = GatewayPeer(gateway, lambda: core.roster.endpoints[""], identity, gateway.journal.writer_id, None)
         front = StdioFront(peer, settings.max_frame_bytes)
         stack.push_async_callback(front.close)
         # The front has waited for what it could. A client that is stopping us will not wait much longer.

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import msgspec
 import structlog
 
+from mcp_audit_proxy.access.policy import Policy
 from mcp_audit_proxy.gateway.endpoint import Endpoint
 from mcp_audit_proxy.gateway.gateway import Gateway
 from mcp_audit_proxy.gateway.guest import WAIT_SECONDS, Guest
@@ -46,16 +47,18 @@ class Roster:
         self._builtins = builtins
         self._local = local
         self._settings = Settings()
+        self._approvals_announced = 0
         self._upstreams: dict[str, Upstream] = {}
         self._guests: dict[str, Guest] = {}
         self._retiring: set[Upstream] = set()
         self._tasks = Tasks()
         self._hooks = Hooks(gateway.definitions, self._tasks, gateway.announce, self._note_health)
         self.endpoints: dict[str, Endpoint] = {}
-        """By path. The same dict after a reload."""
+        """By what follows the MCP path. The same dict after a reload."""
         self.health: dict[str, str] = {}
         self.on_health: Callable[[], None] = lambda: None
         self._tasks.every(_TEND_SECONDS, self._tend)
+        self._tasks.every(1, self._announce_approvals)
 
     def apply(self, settings: Settings) -> None:
         """Raises ProxyError, and then nothing has changed."""
@@ -73,11 +76,12 @@ class Roster:
             if upstream is not primary
         }
         gone = {*self._guests.values(), *self._upstreams.values()} - {*guests.values(), *upstreams.values()}
-        changed = bool(self.endpoints) and guests != self._guests
+        changed = bool(self.endpoints) and (guests != self._guests or settings.policy != self._settings.policy)
         self._settings, self._upstreams, self._guests, self.health = settings, upstreams, guests, health
         self.endpoints.clear()
-        self.endpoints["/mcp"] = Endpoint(primary or self._builtins[0], self._builtins, list(guests.values()))
-        self.endpoints |= {f"/mcp/{one.name}": Endpoint(one) for one in (*upstreams.values(), *self._builtins)}
+        endpoint = partial(Endpoint, Policy(settings), self._gateway.definitions)
+        self.endpoints[""] = endpoint(primary or self._builtins[0], self._builtins, list(guests.values()))
+        self.endpoints |= {f"/{one.name}": endpoint(one) for one in (*upstreams.values(), *self._builtins)}
         for name in {upstream.name for upstream in gone}:
             self._tasks.spawn(self._retire([upstream for upstream in gone if upstream.name == name]))
         for kind in LISTS if changed else ():
@@ -117,7 +121,7 @@ class Roster:
         limit = settings.max_frame_bytes
         remote = Remote(name, one, OAuth(self._log, name, one), candid=self._local)
         streamable = HttpUpstream(remote, one, limit)
-        if one.transport == "http":
+        if one.transport == "http" or one.forward_token:
             return streamable
         recipe = Recipe(name, partial(legacy_sse.connect, remote, limit), _pool(settings), limit)
         legacy = DuplexUpstream(recipe, one, legacy_only=True)
@@ -133,6 +137,15 @@ class Roster:
         listening = self._gateway.listening_namespaces()
         for guest in list(self._guests.values()):
             await guest.tend(self._settings.child_idle_seconds, listening.__contains__)
+
+    async def _announce_approvals(self) -> None:
+        pinned = any(one.pin for one in self._settings.upstreams.values())
+        pins = self._gateway.definitions.pins
+        if pinned:
+            await pins.refresh()
+        if pins.count != self._approvals_announced:
+            self._approvals_announced = pins.count
+            self._gateway.announce(None, "tools")
 
     async def _retire(self, upstreams: list[Upstream]) -> None:
         self._retiring.update(upstreams)

@@ -1,5 +1,6 @@
 """Every setting, with its default. `config` fills these from flags, variables and files."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,6 +13,8 @@ TOKEN_VARIABLE = "MCP_AUDIT_TOKEN"
 URL_VARIABLE = "MCP_AUDIT_URL"
 CONFIG_VARIABLE = "MCP_AUDIT_CONFIG"
 
+_RATE = re.compile(r"([1-9]\d{0,11}) *(?:/|per) *([1-9]\d{0,5})? *(s|m|h|d|(?:sec|second|min|minute|hour|day)s?)")
+
 Count = Annotated[int, Meta(gt=0)]
 Seconds = Annotated[float, Meta(gt=0)]
 
@@ -23,6 +26,11 @@ class OAuthSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
     client_secret: str | None = None
     scopes: list[str] | None = None
     redirect_uri: str | None = None
+
+
+class ToolSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    bind: str | None = None
+    payloads: Literal["full", "digest"] | None = None
 
 
 class UpstreamSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
@@ -42,12 +50,68 @@ class UpstreamSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=
     primary: bool = False
     allow: list[str] = field(default_factory=lambda: ["*"])
     deny: list[str] = []
+    pin: bool = False
+    forward_token: bool = False
+    send_namespace: Literal["name", "opaque", "off"] = "name"
+    payloads: Literal["full", "digest"] = "full"
+    tools: dict[str, ToolSettings] = {}
+
+
+class OidcSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    issuer: str = ""
+    audience: str = ""
+    algorithms: list[str] = field(default_factory=lambda: ["RS256", "PS256", "ES256", "EdDSA"])
+    namespace_claim: str = "sub"
+    namespace_prefix: str = "oidc:"
+    scopes_claim: str | None = None
+    scope_prefix: str = ""
+    jwks_url: str | None = None
+    client_id: str | None = None
+    client_secret: str | None = None
+    introspection_url: str | None = None
+    recheck_seconds: Seconds = 60
+    former_issuers: list[str] = []
+    ca_file: Path | None = None
+    allow_insecure_http: bool = False
+
+
+class GitHubSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    users: list[str] = []
+    organizations: list[str] = []
+    api_url: str = "https://api.github.com"
+    recheck_seconds: Seconds = 300
+    ca_file: Path | None = None
+
+
+class Rule(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    namespace: str = "*"
+    upstream: str = "*"
+    allow: list[str] = field(default_factory=lambda: ["*"])
+    deny: list[str] = []
+
+
+class Limit(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True, cache_hash=True):
+    namespace: str = "*"
+    upstream: str = "*"
+    tool: str = "*"
+    rate: str | None = None
+    concurrency: Count | None = None
+
+    def calls_per_period(self) -> tuple[int, int]:
+        """The rate as calls and seconds. Raises ValueError."""
+        if not (found := _RATE.fullmatch((self.rate or "1/s").strip().lower())):
+            raise ValueError(self.rate)
+        return int(found[1]), int(found[2] or 1) * {"s": 1, "m": 60, "h": 3600, "d": 86_400}[found[3][0]]
 
 
 class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     home: Path = field(default_factory=lambda: user_data_path("mcp-audit-proxy", appauthor=False))
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
+    admin_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
+    mcp_path: str = "/mcp"
+    pass_paths: list[str] = []
+    public_url: str | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
     allowed_hosts: list[str] = []
@@ -60,4 +124,8 @@ class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     reserve_bytes: Annotated[int, Meta(ge=0)] = 128 << 20
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["auto", "text", "json"] = "auto"
+    oidc: OidcSettings | None = None
+    github: GitHubSettings | None = None
+    policy: list[Rule] = []
+    limits: list[Limit] = []
     upstreams: dict[str, UpstreamSettings] = {}

@@ -23,6 +23,12 @@ def stdio_entry(*flags, **more):
     return {"command": STDIO_SERVER[0], "args": [*STDIO_SERVER[1:], *flags], **more}
 
 
+def stdio_table(name, more=""):
+    return (
+        f"[upstreams.{name}]\ncommand = {json.dumps(STDIO_SERVER[0])}\nargs = {json.dumps(STDIO_SERVER[1:])}\n{more}\n"
+    )
+
+
 async def eventually(check, seconds=15):
     """Return the first true value of `check`, which may be a coroutine function."""
     deadline = time.monotonic() + seconds
@@ -120,6 +126,13 @@ class Home:
 
     async def serve_config(self, servers, *options, env=None):
         return await self.serve("--config", self.write_config(servers), *options, env=env)
+
+    def write_toml(self, text):
+        (path := self.path.parent / "audit.toml").write_text(text)
+        return path
+
+    async def serve_toml(self, text, *options):
+        return await self.serve("--config", self.write_toml(text), *options)
 
     async def close(self):
         for client in self.clients:

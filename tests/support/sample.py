@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.home import Home
+from tests.support.home import Home, stdio_table
 
 
 async def fill(path):
@@ -21,8 +21,9 @@ async def fill(path):
     await alice.send(b"[]")
     await proxy.stop()
     shutil.copytree(home.path, path / "earlier")
-    proxy = await home.serve_stdio()
+    proxy = await home.serve_toml(stdio_table("main", "primary = true\npin = true"))
     alice, bob = await proxy.client(token=alice.token), await proxy.client(token=bob.token)
+    await asyncio.gather(alice.tools(), bob.tools())
     await asyncio.gather(*((alice, bob)[n % 2].call("echo", text=f"call {n}") for n in range(300)))
     await proxy.stop()
     await home.close()

@@ -1,57 +1,94 @@
-"""Turns a bearer token into an identity. A revocation takes hold within a second.
-
-Strangers are counted rather than recorded one by one, so that they cannot fill the disk.
-"""
+"""Turns a bearer token into an identity. The revocation of one of our own takes hold within a second."""
 
 import time
-from collections import Counter
+from collections import OrderedDict
+from typing import TYPE_CHECKING
 
-from mcp_audit_proxy.access.identity import Identity
-from mcp_audit_proxy.access.tokens import find_token, token_hash
-from mcp_audit_proxy.ledger.log import Log
-from mcp_audit_proxy.ledger.record import Record, members
+from msgspec import structs
+
+from mcp_audit_proxy.access.identity import Identity, Standing
+from mcp_audit_proxy.access.limits import Limiter
+from mcp_audit_proxy.access.tokens import TOKEN_PREFIX, find_token, token_hash
+from mcp_audit_proxy.ledger.log import Log, namespace_named
+from mcp_audit_proxy.ledger.namespaces import MAX_NAME_LENGTH
+from mcp_audit_proxy.protocol.frames import FORBIDDEN, INVALID_REQUEST, Refusal
+from mcp_audit_proxy.settings import Limit
 from mcp_audit_proxy.tasks import Tasks
+
+if TYPE_CHECKING:
+    from mcp_audit_proxy.access.federation import Federation
 
 _POLL_SECONDS = 0.25
 # With no news of revocations for this long, the store is asked about every request.
 _TRUST_SECONDS = 0.9
-_TALLY_SECONDS = 60
+_MAX_DELEGATED = 10_000
+# Each is a record, made before any of the operator's limits is looked at.
+_NEW_USERS = Limit(rate="5000/h")
 
 
 class Authenticator:
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, federation: "Federation | None") -> None:
         self._log = log
+        self._federation = federation
         self._known: dict[str, Identity] = {}
+        self._delegated: OrderedDict[tuple[Identity, str], Identity] = OrderedDict()
+        self._limiter = Limiter()
         self._revocations = 0
         self._polled_at = 0.0
-        self._turned_away: Counter[str] = Counter()
-        self._next_tally = 0.0
         self._chores = Tasks()
         self._chores.every(_POLL_SECONDS, self._poll)
-        self._chores.every(_POLL_SECONDS, self._tally_if_due)
 
     async def identify(self, secret: str) -> Identity | None:
-        """Raises ProxyError if the store cannot say."""
+        """Raises ProxyError if the store or the token's issuer cannot say."""
         identity = self._known.get(secret)
-        if identity is None or time.monotonic() - self._polled_at > _TRUST_SECONDS:
-            revocations = self._revocations
-            token = await find_token(self._log, token_hash(secret))
-            if token is None or token.revoked_us is not None:
-                return None
-            found = Identity(token.namespace, token.name, token.id, frozenset(token.scopes), token.expires_us)
-            identity = self._known.setdefault(secret, found)
-            if revocations != self._revocations:
-                # A poll ran between our reading the token and our remembering it; make it look again.
-                self._revocations = -1
-        return identity if identity.valid else None
+        if identity is None and self._federation:
+            identity = self._federation.remembered(secret) or await self._look_up(secret)
+        elif identity is None or time.monotonic() - self._polled_at > _TRUST_SECONDS:
+            identity = await self._look_up(secret)
+        return identity if identity and not identity.standing.revoked and not identity.standing.expired else None
 
-    def turn_away(self, reason: str) -> None:
-        """Count a request that was refused before anyone was identified."""
-        self._turned_away[reason] += 1
+    async def delegate(self, identity: Identity, user: str) -> Identity:
+        """The same caller in the namespace `NAMESPACE/USER`. Raises Refusal or ProxyError."""
+        if found := self._delegated.get((identity, user)):
+            return found
+        if not identity.terms.delegate:
+            raise Refusal(FORBIDDEN, "only a token made with --delegate may name a user", 403)
+        name = f"{identity.namespace.name}/{user}"
+        # An empty name is most likely an expression that failed, and must not fall back to a shared namespace.
+        if not user.strip() or "/" in user or not user.isprintable() or len(name) > MAX_NAME_LENGTH:
+            raise Refusal(
+                INVALID_REQUEST, f"a user's name is text without /, within {MAX_NAME_LENGTH} with its namespace"
+            )
+        if not (namespace := await self._log.namespaces.find(name)):
+            self._limiter.take(identity.namespace.id, [_NEW_USERS], runs=False)
+            namespace = await namespace_named(self._log, name, {"actor": f"token {identity.token_id}"})
+        self._delegated[identity, user] = found = structs.replace(
+            identity, namespace=namespace, parent=identity.namespace
+        )
+        if len(self._delegated) > _MAX_DELEGATED:
+            self._delegated.popitem(last=False)
+        return found
 
     async def close(self) -> None:
         await self._chores.cancel()
-        self._tally()
+        if self._federation:
+            await self._federation.close()
+
+    async def _look_up(self, secret: str) -> Identity | None:
+        revocations = self._revocations
+        if not (token := await find_token(self._log, token_hash(secret))):
+            # One of ours, however mistyped, is never shown to anyone else.
+            ours = secret.startswith(TOKEN_PREFIX)
+            return await self._federation.identify(secret) if self._federation and not ours else None
+        if token.revoked_us is not None:
+            return None
+        if revocations != self._revocations:
+            # A poll ran between our reading the token and our remembering it; make it look again.
+            self._revocations = -1
+        scopes, standing = frozenset(token.scopes), Standing(token.expires_us)
+        return self._known.setdefault(
+            secret, Identity(token.namespace, token.name, token.id, scopes, standing, token.terms)
+        )
 
     async def _poll(self) -> None:
         started = time.monotonic()
@@ -62,16 +99,6 @@ class Authenticator:
             revoked = {token_id for (token_id,) in rows}
             for secret, identity in list(self._known.items()):
                 if identity.token_id in revoked:
-                    identity.revoked = True
+                    identity.standing.revoked = True
                     del self._known[secret]
         self._polled_at = started
-
-    async def _tally_if_due(self) -> None:
-        if self._turned_away and time.monotonic() >= self._next_tally:
-            self._next_tally = time.monotonic() + _TALLY_SECONDS
-            self._tally()
-
-    def _tally(self) -> None:
-        if self._turned_away:
-            self._log.ledger.owe(Record(self._log.namespaces.system, "tally", members({"counts": self._turned_away})))
-            self._turned_away.clear()

@@ -1,6 +1,9 @@
 """A caller whose credential has been checked."""
 
 import time
+from collections.abc import Callable
+
+from msgspec import Struct
 
 from mcp_audit_proxy.ledger.cipher import Namespace
 
@@ -8,19 +11,43 @@ SCOPES = ("call", "memory", "audit", "erase", "admin")
 DEFAULT_SCOPES = ("call", "memory")
 
 
-class Identity:
-    __slots__ = ("expires_us", "namespace", "principal", "revoked", "scopes", "token_id")
+class Terms(Struct, frozen=True, omit_defaults=True):
+    """What a token was made with, beyond its scopes. Tools and upstreams are patterns, and None allows all."""
 
-    def __init__(
-        self, namespace: Namespace, principal: str, token_id: str | None, scopes: frozenset[str], expires_us: int | None
-    ) -> None:
-        self.namespace = namespace
-        self.principal = principal
-        self.token_id = token_id
-        self.scopes = scopes
-        self.expires_us = expires_us
-        self.revoked = False
+    tools: tuple[str, ...] | None = None
+    upstreams: tuple[str, ...] | None = None
+    delegate: bool = False
+
+
+class Standing(Struct):
+    """Whether a credential still holds. Identities that come from one credential share this."""
+
+    expires_us: int | None = None
+    revoked: bool = False
+    recheck: Callable[[], None] | None = None
+    """For a credential that only its issuer can vouch for: asks again, if that is due."""
 
     @property
-    def valid(self) -> bool:
-        return not self.revoked and (self.expires_us is None or time.time() * 1e6 < self.expires_us)
+    def expired(self) -> bool:
+        return self.expires_us is not None and time.time() * 1e6 >= self.expires_us
+
+
+class Identity(Struct, eq=False):
+    namespace: Namespace
+    principal: str
+    token_id: str | None
+    scopes: frozenset[str]
+    standing: Standing
+    terms: Terms = Terms()
+    parent: Namespace | None = None
+    """The token's own namespace, if it has picked one below that."""
+    bearer: str | None = None
+    """The token, if it is an outside issuer's and so could mean something to an upstream."""
+
+    @property
+    def tenant(self) -> Namespace:
+        """Whom limits are counted against, so that a delegate gains nothing by picking more users."""
+        return self.parent or self.namespace
+
+    def __repr__(self) -> str:
+        return f"Identity({self.namespace.id}, {self.token_id})"

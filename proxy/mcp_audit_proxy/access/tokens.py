@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
-from mcp_audit_proxy.access.identity import SCOPES
+import msgspec
+
+from mcp_audit_proxy.access.identity import SCOPES, Terms
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.ledger.cipher import Namespace
 from mcp_audit_proxy.ledger.log import Log
@@ -17,6 +19,7 @@ from mcp_audit_proxy.ledger.record import Record, members
 from mcp_audit_proxy.ledger.writer import Change
 
 TOKEN_PREFIX = "mcpa_"
+_NO_TERMS = Terms()
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Token:
     namespace: Namespace
     name: str
     scopes: tuple[str, ...]
+    terms: Terms
     created_us: int
     expires_us: int | None
     revoked_us: int | None
@@ -41,7 +45,13 @@ def token_hash(secret: str) -> str:
 
 
 async def create_token(
-    log: Log, namespace: str, name: str, scopes: Iterable[str], expires_us: int | None, actor: Mapping[str, Any]
+    log: Log,
+    namespace: str,
+    name: str,
+    scopes: Iterable[str],
+    expires_us: int | None,
+    actor: Mapping[str, Any],
+    terms: Terms = _NO_TERMS,
 ) -> tuple[Token, str]:
     """Return the token and its secret, which cannot be had again."""
     check_name(name, "a token's name")
@@ -52,13 +62,24 @@ async def create_token(
     secret = TOKEN_PREFIX + secrets.token_urlsafe(32)
     token_id, hashed, now_us = os.urandom(6).hex(), token_hash(secret), time.time_ns() // 1000
 
+    text = msgspec.json.encode(terms)
+
     async def create(change: Change) -> Token:
         owner = await log.namespaces.ensure(change, namespace, actor)
         sealed = owner.seal(name.encode(), token_id.encode())
-        change.insert("tokens", [(token_id, hashed, owner.id, ",".join(granted), now_us, expires_us, None, sealed)])
-        fields = {"token": token_id, "hash": hashed, "scopes": granted, "created": now_us, "expires": expires_us}
+        change.insert(
+            "tokens", [(token_id, hashed, owner.id, ",".join(granted), now_us, expires_us, None, text.decode(), sealed)]
+        )
+        fields = {
+            "token": token_id,
+            "hash": hashed,
+            "scopes": granted,
+            "created": now_us,
+            "expires": expires_us,
+            "terms": text,
+        }
         change.records.append(Record(owner, "token", members(fields), members({"name": name, **actor})))
-        return Token(token_id, owner, name, granted, now_us, expires_us, None)
+        return Token(token_id, owner, name, granted, terms, now_us, expires_us, None)
 
     return await log.ledger.transact(create), secret
 
@@ -90,10 +111,12 @@ async def find_token(log: Log, hashed: str) -> Token | None:
 
 
 async def _select(log: Log, clause: str, *params: str) -> list[Token]:
-    query = f"SELECT id, ns, sealed, scopes, created, expires, revoked FROM tokens {clause}"
+    query = f"SELECT id, ns, sealed, scopes, terms, created, expires, revoked FROM tokens {clause}"
     tokens = []
-    for token_id, ns, sealed, scopes, *times in await log.database.fetch(query, *params):
+    for token_id, ns, sealed, scopes, terms, *times in await log.database.fetch(query, *params):
         namespace = await log.namespaces.get(ns)
         name = namespace.unseal(sealed, token_id.encode()).decode()
-        tokens.append(Token(token_id, namespace, name, tuple(scopes.split(",")), *times))
+        tokens.append(
+            Token(token_id, namespace, name, tuple(scopes.split(",")), msgspec.json.decode(terms, type=Terms), *times)
+        )
     return tokens

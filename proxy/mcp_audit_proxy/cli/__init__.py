@@ -13,7 +13,7 @@ from mcp_audit_proxy.errors import ProxyError
 # Each is imported only when it runs, so that no command waits for another's libraries.
 _COMMANDS = (
     *("demo", "serve", "wrap", "connect", "install", "uninstall", "login", "token", "status", "tools", "call"),
-    *("log", "show", "key", "checkpoint", "export", "verify"),
+    *("log", "show", "definitions", "approve", "key", "checkpoint", "export", "verify"),
 )
 _WITHOUT_CONFIG = ("demo", "uninstall")
 

@@ -1,6 +1,5 @@
 """What `install` and `uninstall` share: finding a client's files, and changing them safely."""
 
-import difflib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from mcp_audit_proxy.cli.common import printable, tell_error
+from mcp_audit_proxy.cli.display import print_difference
 from mcp_audit_proxy.config.client_file import no_sections, sections
 from mcp_audit_proxy.config.clients import Client, clients
 from mcp_audit_proxy.config.jsonc import Document
@@ -68,10 +68,8 @@ def change(path: Path, edit: Callable[[Document], list[str]], *, dry_run: bool) 
     return True
 
 
-def _show_difference(path: Path, before: str, after: str) -> None:
-    old, new = (mask(text).splitlines() for text in (before, after))
-    for line in difflib.unified_diff(old, new, str(path), str(path), lineterm="", n=1):
-        click.secho(printable(line.expandtabs()), fg={"+": "green", "-": "red"}.get(line[:1]))
+def _show_difference(_: Path, before: str, after: str) -> None:
+    print_difference(mask(before), mask(after))
 
 
 def _save(path: Path, before: str, after: str) -> None:

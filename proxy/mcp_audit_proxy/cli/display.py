@@ -1,15 +1,17 @@
 """Tables and progress bars."""
 
+import difflib
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 
 import click
-from rich.cells import cell_len
 
 from mcp_audit_proxy.cli.common import printable
 
+_STEPS = 1000
 _COLOURS = {
     **dict.fromkeys(("ok", "active", "up"), "green"),
     **dict.fromkeys(("tool_error", "error", "denied", "revoked", "down"), "red"),
@@ -29,7 +31,7 @@ class Table:
         cells = [["-" if value is None else printable(str(value)) for value in row] for row in rows]
         lines = []
         if cells and not self._widths:
-            self._widths = [max(map(cell_len, column)) for column in zip(self._headings, *cells, strict=True)]
+            self._widths = [max(map(_width, column)) for column in zip(self._headings, *cells, strict=True)]
             lines.append(click.style(self._line(self._headings), bold=True))
         if cells:
             click.echo("\n".join([*lines, *map(self._line, cells)]))
@@ -38,7 +40,7 @@ class Table:
         parts = []
         for heading, width, text in zip(self._headings, self._widths, cells, strict=True):
             colour = _COLOURS.get(text) if heading == self._coloured else None
-            parts.append((click.style(text, fg=colour) if colour else text) + " " * (width - cell_len(text)))
+            parts.append((click.style(text, fg=colour) if colour else text) + " " * (width - _width(text)))
         return "  ".join(parts).rstrip()
 
 
@@ -58,15 +60,27 @@ def room_after(used: int) -> int:
     return max(20, shutil.get_terminal_size().columns - used) if sys.stdout.isatty() else 1 << 20
 
 
+def print_difference(before: str, after: str) -> None:
+    for line in islice(difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=2), 2, None):
+        click.secho(printable(line.expandtabs()), fg={"+": "green", "-": "red"}.get(line[:1]))
+
+
 @contextmanager
 def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
     """Shown on stderr, and only if that is a terminal."""
-    if not sys.stderr.isatty():
-        yield lambda done, total: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
+    with click.progressbar(length=_STEPS, label=description, file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(description, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        def show(done: int, total: int) -> None:
+            if (steps := done * _STEPS // max(total, done, 1) - bar.pos) > 0:
+                bar.update(steps)
+
+        yield show
+        show(1, 1)
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from wcwidth import wcswidth
+
+    return int(wcswidth(text))

@@ -6,7 +6,9 @@ from mcp_audit_proxy.cli.common import actor, configure, run
 from mcp_audit_proxy.cli.target import is_url
 from mcp_audit_proxy.config.shapes import did_you_mean, upstream_name
 from mcp_audit_proxy.errors import ProxyError
+from mcp_audit_proxy.ledger.log import namespace_named
 from mcp_audit_proxy.upstreams import template
+from mcp_audit_proxy.upstreams.base import Upstream
 from mcp_audit_proxy.upstreams.oauth import OAuth
 
 
@@ -25,11 +27,12 @@ def login(upstream: str, namespace: str | None) -> None:
         raise ProxyError(f'no upstream with a URL is named "{upstream}"', hint)
     if template.PLACEHOLDER in one.url and not namespace:
         raise click.UsageError("its URL depends on the namespace, so give --namespace")
-    url = str(URL(template.fill(one.url, namespace or "")))
+    address = one.url
 
     async def work() -> None:
         async with app.open_store(settings, create=True) as log:
-            await OAuth(log, name, one).login(url, actor())
+            alias = Upstream(name, one).alias(await namespace_named(log, namespace, actor())) if namespace else ""
+            await OAuth(log, name, one).login(str(URL(template.fill(address, alias))), actor())
 
     run(work())
     click.echo(f"signed in to {upstream}")

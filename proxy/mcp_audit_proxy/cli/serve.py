@@ -21,6 +21,10 @@ log = structlog.get_logger()
 @click.command()
 @click.option("--host", help="The address to listen on. Default: 127.0.0.1.")
 @click.option("--port", type=int, help="Default: 8000. With 0, any free port.")
+@click.option("--admin-port", type=int, help="Serve /healthz and /readyz on this port instead.")
+@click.option("--mcp-path", metavar="PATH", help="Default: /mcp.")
+@click.option("--pass-path", "pass_paths", multiple=True, metavar="PATTERN", help="Pass this path to the primary.")
+@click.option("--forward-token", is_flag=True, help="Send the URL its callers' tokens, which it checks too.")
 @click.option("--tls-cert", metavar="FILE", help="Serve HTTPS with this certificate chain.")
 @click.option("--tls-key", metavar="FILE", help="Its key, if that is not in the same file.")
 @click.option("--allowed-host", "allowed_hosts", multiple=True, metavar="NAME", help="Accept this Host header.")
@@ -48,7 +52,8 @@ async def _serve(load: Callable[[], Settings]) -> None:
     async with app.serving(settings, actor()) as server:
         _on_hangup(lambda: reloads.spawn(_reload(server, load)))
         _print_urls(server)
-        if not any(token.state == "active" for token in await list_tokens(server.log)):
+        issued = settings.oidc or settings.github
+        if not issued and not any(token.state == "active" for token in await list_tokens(server.log)):
             log.warning("no client can connect yet; run `mcp-audit-proxy token create NAMESPACE`")
         log.info("ready", home=str(settings.home), origin=server.log.keys.signing.verifier.origin)
         settle_in()

@@ -26,7 +26,7 @@ def proxy_options(command: F) -> F:
 
 
 def local_url(settings: Settings) -> str:
-    return f"{'https://localhost' if settings.tls_cert else 'http://127.0.0.1'}:{settings.port}/mcp"
+    return f"{'https://localhost' if settings.tls_cert else 'http://127.0.0.1'}:{settings.port}{settings.mcp_path}"
 
 
 @asynccontextmanager

@@ -58,6 +58,8 @@ def _print_record(record: ShownRecord) -> None:
         text = msgspec.json.format(text)
     if text:
         click.echo("\n".join(map(printable, text.split("\n"))))
+    if context.get("frame_sha256"):
+        click.echo(f"only the frame's SHA-256 is kept: {context['frame_sha256']}")
     if "edits" in context:
         edits = splice.member(record.context.encode(), "edits").decode()
         click.secho(f"set by the proxy: {printable(edits)}", dim=True)

@@ -25,7 +25,7 @@ _OPTIONS = (
     click.option("--timeout", type=float, metavar="SECONDS", help="Give up on a call after this long. Default: never."),
     click.argument("target", nargs=-1, metavar="[URL | -- COMMAND ARG...]"),
 )
-_NAMES = ("env", "cwd", "header", "header_env", "transport", "ca_file", "timeout", "isolation")
+_NAMES = ("env", "cwd", "header", "header_env", "transport", "ca_file", "timeout", "isolation", "forward_token")
 
 
 def target_options(command: F) -> F:
@@ -50,7 +50,7 @@ def take_target(flags: dict[str, Any]) -> dict[str, Any] | None:
         "headers": headers,
         "transport": given["transport"] and TRANSPORTS.get(fold(given["transport"]), given["transport"]),
         "timeout_seconds": given["timeout"],
-        **{name: given[name] for name in ("cwd", "ca_file", "isolation")},
+        **{name: given[name] for name in ("cwd", "ca_file", "isolation", "forward_token")},
     }
     return settings | {"url" if is_url(words[0]) else "command": words[0], "args": words[1:]}
 

@@ -2,14 +2,17 @@ import time
 from typing import Any
 
 import click
+import msgspec
 
 from mcp_audit_proxy import app
-from mcp_audit_proxy.access.identity import DEFAULT_SCOPES, SCOPES
+from mcp_audit_proxy.access.identity import DEFAULT_SCOPES, SCOPES, Terms
 from mcp_audit_proxy.access.tokens import Token, create_token, list_tokens, revoke_token
 from mcp_audit_proxy.cli.common import actor, configure, json_option, print_json, printable, run
 from mcp_audit_proxy.cli.display import Table
 from mcp_audit_proxy.cli.times import Moment
 from mcp_audit_proxy.evidence.calls import iso_time
+
+_MAX_LIST_LENGTH = 4000
 
 
 @click.group()
@@ -22,16 +25,29 @@ def token() -> None:
 @click.option("--name", help="Who will use it: the principal in the log. Default: the namespace.")
 @click.option("--scope", multiple=True, help=f"Any of {', '.join(SCOPES)}. Default: {','.join(DEFAULT_SCOPES)}.")
 @click.option("--expires", type=Moment(ahead=True), help="A span such as 90d, or a time. Default: never.")
+@click.option("--tools", multiple=True, help="Only these tools: names or patterns such as read_*.")
+@click.option("--upstreams", multiple=True, help="Only these upstreams; memory is one.")
+@click.option("--delegate", is_flag=True, help="Let it pick NAMESPACE/USER by ?user= or X-Audit-User.")
 @json_option
-def create(namespace: str, name: str | None, scope: tuple[str, ...], expires: int | None, as_json: bool) -> None:
+def create(
+    namespace: str,
+    name: str | None,
+    scope: tuple[str, ...],
+    expires: int | None,
+    tools: tuple[str, ...],
+    upstreams: tuple[str, ...],
+    delegate: bool,
+    as_json: bool,
+) -> None:
     """Print a new token for NAMESPACE. It cannot be shown again."""
     if expires is not None and expires <= time.time() * 1e6:
         raise click.BadParameter("that time has passed", param_hint="--expires")
-    scopes = ",".join(scope).lower().replace(",", " ").split() if scope else DEFAULT_SCOPES
+    scopes = map(str.lower, _words(scope, "--scope") or DEFAULT_SCOPES)
+    terms = Terms(_words(tools, "--tools"), _words(upstreams, "--upstreams"), delegate)
 
     async def work() -> tuple[Token, str]:
         async with app.open_store(configure(), create=True) as log:
-            return await create_token(log, namespace, name or namespace, scopes, expires, actor())
+            return await create_token(log, namespace, name or namespace, scopes, expires, actor(), terms)
 
     made, secret = run(work())
     if as_json:
@@ -56,10 +72,19 @@ def list_(as_json: bool) -> None:
             print_json(one)
     elif tokens:
         rows = [
-            (t["id"], t["namespace"], t["name"], ",".join(t["scopes"]), t["created"][:10], t["expires"], t["state"])
+            (
+                t["id"],
+                t["namespace"],
+                t["name"],
+                ",".join(t["scopes"]),
+                t["created"][:10],
+                t["expires"],
+                t["state"],
+                _terms(t),
+            )
             for t in tokens
         ]
-        Table("ID", "NAMESPACE", "NAME", "SCOPES", "CREATED", "EXPIRES", "STATE", coloured="STATE").print(rows)
+        Table("ID", "NAMESPACE", "NAME", "SCOPES", "CREATED", "EXPIRES", "STATE", "TERMS", coloured="STATE").print(rows)
     else:
         click.echo("no tokens yet; run `mcp-audit-proxy token create NAMESPACE`", err=True)
 
@@ -76,6 +101,21 @@ def revoke(token_id: str) -> None:
     click.echo(f"token {token_id} is revoked" if run(work()) else f"token {token_id} was already revoked")
 
 
+def _words(given: tuple[str, ...], option: str) -> tuple[str, ...] | None:
+    words = tuple(word.strip() for word in ",".join(given).split(",") if word.strip())
+    # An empty variable in a script must not give a token that may do everything.
+    if given and not (words and len(",".join(words)) <= _MAX_LIST_LENGTH and all(map(str.isprintable, words))):
+        raise click.BadParameter(
+            f"give names separated by commas, in up to {_MAX_LIST_LENGTH} characters", param_hint=option
+        )
+    return words or None
+
+
+def _terms(one: dict[str, Any]) -> str | None:
+    limited = [f"{name} {','.join(one[name])}" for name in ("tools", "upstreams") if one[name]]
+    return "; ".join([*limited, *["delegate"] * one["delegate"]]) or None
+
+
 def _describe(one: Token) -> dict[str, Any]:
     times = {"created": one.created_us, "expires": one.expires_us, "revoked": one.revoked_us}
     return {
@@ -84,5 +124,6 @@ def _describe(one: Token) -> dict[str, Any]:
         "name": one.name,
         "scopes": one.scopes,
         "state": one.state,
+        **msgspec.structs.asdict(one.terms),
         **{name: time_us and iso_time(time_us)[:19] + "Z" for name, time_us in times.items()},
     }

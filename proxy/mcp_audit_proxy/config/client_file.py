@@ -65,7 +65,8 @@ def as_upstream(written: object, place: str, variables: Variables, folder: Path)
         raise ProxyError(f'"{place}.type" cannot be "{kind}"', "choose from stdio, http, sse")
     for key, ours in (("serverUrl", "url"), ("tools", "allow"), ("disabledTools", "deny")):
         if key in theirs:
-            entry[ours] = theirs[key]
+            # A table of `tools` is ours, and a list of them is a client's.
+            entry[key if isinstance(theirs[key], dict) else ours] = theirs[key]
     if theirs.get("envFile"):
         entry["env"] = {
             **_env_file(folder / Path(str(theirs["envFile"])).expanduser(), place),

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from mcp_audit_proxy.config import client_file
+from mcp_audit_proxy.config.checks import check_settings
 from mcp_audit_proxy.config.jsonc import Document
 from mcp_audit_proxy.config.shapes import did_you_mean, fit, known_keys, upstream_name
 from mcp_audit_proxy.config.variables import Variables
@@ -21,6 +22,8 @@ from mcp_audit_proxy.settings import (
     PREFIX,
     TOKEN_VARIABLE,
     URL_VARIABLE,
+    GitHubSettings,
+    OidcSettings,
     Settings,
     UpstreamSettings,
 )
@@ -28,10 +31,18 @@ from mcp_audit_proxy.settings import (
 # Kubernetes defines such variables for every Service, and ours is likely named mcp-audit-something.
 _SERVICE_LINK = re.compile(r".*_(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)=.*|.*_PORT=(tcp|udp)://.*")
 _NOT_SETTINGS = (NAMESPACE_VARIABLE, TOKEN_VARIABLE, URL_VARIABLE, CONFIG_VARIABLE)
-_SHAPES = {field.name: field.type for field in msgspec.structs.fields(Settings) if field.name != "upstreams"}
+_SECTIONS: dict[str, type[OidcSettings | GitHubSettings]] = {"oidc": OidcSettings, "github": GitHubSettings}
+_TABLES = (*_SECTIONS, "policy", "limits", "upstreams")
 _PASTED = {"```": "a Markdown fence", "\u00a0": "a non-breaking space", "\u201c": "curly quotes"}
-_FOR_A_URL = ("headers", "oauth", "ca_file", "client_cert", "client_key")
+_FOR_A_URL = ("headers", "oauth", "ca_file", "client_cert", "client_key", "forward_token")
 _FOR_A_COMMAND = ("args", "env", "cwd")
+
+
+def _shapes(struct: type[msgspec.Struct]) -> dict[str, Any]:
+    return {field.name: field.type for field in msgspec.structs.fields(struct)}
+
+
+_SHAPES = _shapes(Settings)
 
 
 def load_settings(
@@ -44,23 +55,23 @@ def load_settings(
 ) -> Settings:
     """`target` is the upstream on the command line. A flag that is None or empty was not given.
 
-    Without `upstreams`, those in the file are not read, and their secrets need not be set.
+    Without `upstreams`, the file's upstreams and issuers are not read, and their secrets need not be set.
     """
     values: dict[str, Any] = {}
     found: dict[str, UpstreamSettings] = {}
     if path:
         with about(path):
             values, found = _from_file(path, environment, upstreams=upstreams)
-    values |= _from_environment(environment)
+    _from_environment(environment, values)
     for name, value in flags.items():
         if value is not None and value != ():
             values[name] = fit(value, _SHAPES[name], f"--{name.replace('_', '-')}", Path())
     if target:
         found = {name: msgspec.structs.replace(one, primary=False) for name, one in found.items()}
         _add(found, target[0], _upstream({**target[1], "primary": True}, target[0], Path()))
-    if values.get("tls_key") and not values.get("tls_cert"):
-        raise ProxyError("tls_key is set without tls_cert")
-    return Settings(**values, upstreams=found)
+    settings = Settings(**values, upstreams=found)
+    check_settings(settings, with_upstreams=upstreams)
+    return settings
 
 
 @contextmanager
@@ -78,18 +89,22 @@ def about(path: Path) -> Iterator[None]:
         raise ProxyError(f"{path}: {error}") from None
 
 
-def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
-    known = {PREFIX + name.upper(): name for name in _SHAPES}
-    found = {}
+def _from_environment(environment: Mapping[str, str], values: dict[str, Any]) -> None:
+    places: dict[str, tuple[str, ...]] = {PREFIX + name.upper(): (name,) for name in _SHAPES if name not in _TABLES}
+    for section, shape in _SECTIONS.items():
+        places |= {f"{PREFIX}{section}_{name}".upper(): (section, name) for name in shape.__struct_fields__}
     for variable, text in environment.items():
         if not variable.startswith(PREFIX) or variable in _NOT_SETTINGS or _SERVICE_LINK.match(f"{variable}={text}"):
             continue
-        if not (name := known.get(variable)):
-            raise ProxyError(f"unknown setting {variable}", did_you_mean(variable, [*known, *_NOT_SETTINGS]))
-        if text := text.strip():
-            value = text.replace(",", " ").split() if _SHAPES[name] == list[str] else text
-            found[name] = fit(value, _SHAPES[name], variable, Path())
-    return found
+        if not (place := places.get(variable)):
+            raise ProxyError(f"unknown setting {variable}", did_you_mean(variable, [*places, *_NOT_SETTINGS]))
+        if not (text := text.strip()):
+            continue
+        shape = _shapes(_SECTIONS[place[0]])[place[1]] if place[1:] else _SHAPES[place[0]]
+        value = fit(text.replace(",", " ").split() if shape == list[str] else text, shape, variable, Path())
+        if place[1:]:
+            value = msgspec.structs.replace(values.get(place[0]) or _SECTIONS[place[0]](), **{place[1]: value})
+        values[place[0]] = value
 
 
 def _from_file(
@@ -108,6 +123,8 @@ def _from_file(
                     entries.append((name, place, entry))
     else:
         table = known_keys(document, Settings.__struct_fields__, "")
+        for unread in () if upstreams else _SECTIONS:
+            table.pop(unread, None)
         for name, written in fit(table.pop("upstreams", {}), dict[str, Any], "upstreams", folder).items():
             if upstreams:
                 entries.append((name, f"upstreams.{name}", variables.expand(written, f"upstreams.{name}")))

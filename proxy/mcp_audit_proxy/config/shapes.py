@@ -12,7 +12,7 @@ from msgspec import inspect
 from mcp_audit_proxy.errors import ProxyError
 
 # The built-in upstreams, present and planned.
-_RESERVED = ("memory", "audit")
+RESERVED = ("memory", "audit")
 # Leaves room for a tool's name within the 64 characters that models accept.
 _MAX_NAME_LENGTH = 40
 
@@ -60,7 +60,7 @@ def _tidy(value: Any, kind: inspect.Type, place: str, folder: Path) -> Any:
             given = value.items()
             return {k: _tidy(inner, kind.value_type, f"{place}.{k}", folder) for k, inner in given if inner is not None}
         case inspect.ListType(), list() | tuple():
-            return [_tidy(inner, kind.item_type, place, folder) for inner in value]
+            return [_tidy(inner, kind.item_type, f"{place}[{n}]", folder) for n, inner in enumerate(value)]
         case inspect.LiteralType(), str():
             if (word := value.strip().lower()) not in kind.values:
                 raise ProxyError(f'"{place}" cannot be "{value}"', f"choose from {', '.join(map(str, kind.values))}")
@@ -76,4 +76,4 @@ def upstream_name(written: str) -> str:
     """A name that can stand in a URL and in front of a tool's name."""
     name = re.sub(r"[^A-Za-z0-9_-]+", "-", written)[-_MAX_NAME_LENGTH:]
     name = re.sub("__+", "_", name).strip("_-") or "server"
-    return f"{name}-server" if name in _RESERVED else name
+    return f"{name}-server" if name in RESERVED else name

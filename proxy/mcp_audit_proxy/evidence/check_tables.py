@@ -1,7 +1,9 @@
-"""The tables of tokens, namespaces and migrations must say what their records say."""
+"""The tables of tokens, namespaces, approvals and migrations must say what their records say."""
 
 from collections.abc import Mapping
 from typing import Any
+
+import orjson
 
 from mcp_audit_proxy.errors import Tampered
 from mcp_audit_proxy.ledger.cipher import Namespace
@@ -29,6 +31,7 @@ class CoreTables:
     def __init__(self) -> None:
         self._tokens = _Rows("tokens")
         self._migrations = _Rows("migrations")
+        self._approvals = _Rows("approvals")
         self._namespaces = {SYSTEM: 0}
 
     @property
@@ -42,8 +45,18 @@ class CoreTables:
                 self._namespaces[leaf["ns"]] = idx
             case "migration":
                 self._migrations.due[leaf["part"]] = (idx, (leaf["version"],))
+            case "approval":
+                self._approvals.due |= {f"{leaf['upstream']}/{digest}": (idx, ()) for digest in leaf["digests"]}
             case "token":
-                row = (leaf["ns"], leaf["hash"], ",".join(leaf["scopes"]), leaf["created"], leaf["expires"], None)
+                row = (
+                    leaf["ns"],
+                    leaf["hash"],
+                    ",".join(leaf["scopes"]),
+                    leaf["created"],
+                    leaf["expires"],
+                    orjson.dumps(leaf["terms"]).decode(),
+                    None,
+                )
                 self._tokens.due[leaf["token"]] = (idx, row)
             case "revocation" if leaf["token"] in self._tokens.due:
                 self._tokens.due[leaf["token"]] = (idx, (*self._tokens.due[leaf["token"]][1][:-1], leaf["revoked"]))
@@ -51,10 +64,13 @@ class CoreTables:
     async def finish(self, reader: Reader, namespaces: Mapping[str, Namespace]) -> None:
         system = namespaces[SYSTEM]
         self._migrations.compare(await reader.fetch("SELECT part, version FROM migrations"))
+        self._approvals.compare(await reader.fetch("SELECT upstream || '/' || digest FROM approvals"))
         lookups = _Rows("namespaces")
         lookups.due = {ns: (idx, (system.blind(namespaces[ns].name),)) for ns, idx in self._namespaces.items()}
         lookups.compare(await reader.fetch("SELECT id, lookup FROM namespaces"))
-        self._tokens.compare(await reader.fetch("SELECT id, ns, hash, scopes, created, expires, revoked FROM tokens"))
+        self._tokens.compare(
+            await reader.fetch("SELECT id, ns, hash, scopes, created, expires, terms, revoked FROM tokens")
+        )
         for token_id, ns, sealed in await reader.fetch("SELECT id, ns, sealed FROM tokens"):
             _require_sealed(namespaces[ns], sealed, token_id, "tokens", self._tokens.due[token_id][0])
         for table in ("writers", "credentials"):

@@ -17,16 +17,16 @@ class GatewayPeer:
     ) -> None:
         self._gateway = gateway
         self._endpoint = endpoint
-        self._identity = identity
+        self.identity = identity
         self._label = label
         self._client = client
 
     async def exchange(self, method: str, headers: CIMultiDict[str], body: bytes, sink: Sink) -> Answer | None:
-        caller = Caller(self._identity, headers, headers.get("Mcp-Session-Id"), self._label, self._client)
+        caller = Caller(self.identity, headers, headers.get("Mcp-Session-Id"), self._label, self._client)
         if method == "POST":
             return await self._gateway.post(self._endpoint(), caller, body, sink)
         return await self._gateway.visit(method, self._endpoint(), caller, sink)
 
     async def refuse(self, refusal: Refusal, size: int) -> Answer:
-        caller = Caller(self._identity, {}, None, self._label, self._client)
+        caller = Caller(self.identity, {}, None, self._label, self._client)
         return await self._gateway.refuse(self._endpoint(), caller, refusal, size=size)

@@ -5,12 +5,21 @@ import ipaddress
 from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
+from aiohttp import web
+
+from mcp_audit_proxy.gateway.client import Headers
 from mcp_audit_proxy.settings import Settings
+
+METHODS = "GET, POST, DELETE"
 
 
 class Guard:
     def __init__(self, settings: Settings) -> None:
-        self._hosts = [host.lower() for host in (*settings.allowed_hosts, settings.host)]
+        self._hosts = [
+            host.lower()
+            for host in (*settings.allowed_hosts, settings.host, _hostname(settings.public_url or ""))
+            if host
+        ]
         self._origins = [origin.lower().rstrip("/") for origin in settings.allowed_origins]
         self.objection = functools.lru_cache(maxsize=256)(self._objection)
 
@@ -49,3 +58,16 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return ipaddress.ip_address(name)
     except ValueError:
         return None
+
+
+def cross_origin(origin: str, request: web.BaseRequest) -> Headers:
+    """The headers that let a page from an allowed origin read the answer."""
+    headers = [
+        ("Access-Control-Allow-Origin", origin),
+        ("Access-Control-Expose-Headers", "Mcp-Session-Id, X-Audit-Call-Id, WWW-Authenticate, Retry-After"),
+        ("Vary", "Origin"),
+    ]
+    if request.method == "OPTIONS":
+        asked = request.headers.get("Access-Control-Request-Headers", "")
+        headers += [("Access-Control-Allow-Methods", METHODS), ("Access-Control-Allow-Headers", asked)]
+    return headers

@@ -1,19 +1,24 @@
-"""The HTTP front. Nothing is read from a request's body until its token has been checked."""
+"""The HTTP front. Nothing is read from an MCP request's body until its token has been checked."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import cast
 
+import orjson
 import structlog
 from aiohttp import web
 
 from mcp_audit_proxy.access.authenticator import Authenticator
+from mcp_audit_proxy.access.sources import Unreachable
 from mcp_audit_proxy.errors import ProxyError
-from mcp_audit_proxy.fronts import http_request, legacy_sse
+from mcp_audit_proxy.fronts import guard, http_request
+from mcp_audit_proxy.fronts.challenges import METADATA_PATH, Challenges
 from mcp_audit_proxy.fronts.guard import Guard
 from mcp_audit_proxy.fronts.http_sink import HttpSink, WholeResponse
 from mcp_audit_proxy.fronts.legacy_sse import SseFront
 from mcp_audit_proxy.fronts.listener import Connection, Listener
-from mcp_audit_proxy.gateway.client import Answer, Caller, Headers, Sink, refusal_answer
+from mcp_audit_proxy.fronts.passage import Passage
+from mcp_audit_proxy.gateway.client import JSON, Answer, Headers, refusal_answer
 from mcp_audit_proxy.gateway.endpoint import Endpoint
 from mcp_audit_proxy.gateway.gateway import Gateway
 from mcp_audit_proxy.protocol import frames
@@ -23,14 +28,14 @@ from mcp_audit_proxy.protocol.frames import (
     INVALID_REQUEST,
     UNAUTHORIZED,
     UNAVAILABLE,
-    UNKNOWN_SESSION,
     Refusal,
 )
 from mcp_audit_proxy.settings import Settings
 
 log = structlog.get_logger()
 
-_METHODS = "GET, POST, DELETE"
+SSE_PATH = "/sse"
+_HEALTH_PATHS = ("/healthz", "/readyz")
 
 
 class HttpFront:
@@ -42,133 +47,153 @@ class HttpFront:
         endpoints: Mapping[str, Endpoint],
         unready: Callable[[], str | None],
     ) -> None:
-        """`endpoints` maps paths. `unready` says why calls would be refused now, if they would."""
+        """`endpoints` maps what follows the MCP path. `unready` says why calls would be refused now, if they would."""
         self._limit = settings.max_frame_bytes
+        self.mcp_path = settings.mcp_path.rstrip("/")
         self._guard = Guard(settings)
+        self._passage = Passage(settings) if settings.pass_paths else None
+        self._challenges = Challenges(settings)
         self._authenticator = authenticator
         self._gateway = gateway
         self._endpoints = endpoints
         self._unready = unready
         self._sse = SseFront(gateway)
-        self.listener = Listener(settings, self._handle)
+        self.listener = Listener(settings, settings.port, self._handle)
+        self.admin = (
+            None if settings.admin_port is None else Listener(settings, settings.admin_port, self._handle_admin)
+        )
+
+    async def start(self) -> None:
+        for listener in filter(None, (self.listener, self.admin)):
+            await listener.start()
 
     def prepare_reload(self, settings: Settings) -> Callable[[], None]:
         """Return the step that takes up new settings. Only this one can fail, with ProxyError."""
-        certificate = self.listener.load_certificate()
+        certificate, passage = self.listener.load_certificate(), Passage(settings) if settings.pass_paths else None
 
         def apply() -> None:
-            self._guard, self.listener.certificate = Guard(settings), certificate
+            self._guard, self._passage = Guard(settings), passage
+            for listener in filter(None, (self.listener, self.admin)):
+                listener.certificate = certificate
 
         return apply
 
     async def close(self) -> None:
         self._sse.end_all()
-        await self.listener.close()
+        for listener in filter(None, (self.listener, self.admin)):
+            await listener.close()
+
+    async def _handle_admin(self, request: web.BaseRequest) -> web.StreamResponse:
+        path = request.rel_url.raw_path.rstrip("/")
+        return WholeResponse(self._health(path) if path in _HEALTH_PATHS else self._not_found(), ())
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        path, headers = request.rel_url.raw_path.rstrip("/"), request.headers
+        if path in _HEALTH_PATHS and not self.admin:
+            return WholeResponse(self._health(path), ())
+        if objection := self._guard.objection(headers.get("Host"), origin := headers.get("Origin")):
+            return WholeResponse(self._turn_away(objection[0], Refusal(FORBIDDEN, objection[1], 403)), ())
+        extra = guard.cross_origin(origin, request) if origin else ()
         try:
-            return await self._route(request)
+            legacy = path.startswith(SSE_PATH) and self.mcp_path != SSE_PATH
+            if legacy or path.startswith(self.mcp_path):
+                name = path[len(SSE_PATH if legacy else self.mcp_path) :]
+                # An upstream's name is told only to those with a token.
+                if name in self._endpoints or (self.mcp_path and name.startswith("/")):
+                    return await self._admit(request, name, extra, legacy=legacy)
+            return await self._other_path(request, path, extra)
         except Exception:
             log.exception("a request failed")
-            return _respond(refusal_answer(Refusal(INTERNAL_ERROR, "the proxy failed; see its log", 500), b"null"))
+            return WholeResponse(_whole(Refusal(INTERNAL_ERROR, "the proxy failed; see its log", 500)), extra)
 
-    async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
-        path, headers = request.rel_url.raw_path.rstrip("/"), request.headers
-        if path in ("/healthz", "/readyz"):
-            problem = path == "/readyz" and self._unready()
-            return web.json_response({"status": problem or "ok"}, status=503 if problem else 200)
-        origin = headers.get("Origin")
-        if objection := self._guard.objection(headers.get("Host"), origin):
-            self._authenticator.turn_away(objection[0])
-            return _respond(refusal_answer(Refusal(FORBIDDEN, objection[1], 403), b"null"))
-        extra = _cross_origin(origin, request) if origin else ()
+    async def _other_path(self, request: web.BaseRequest, path: str, extra: Headers) -> web.StreamResponse:
+        if self._passage and self._passage.takes(request.rel_url.raw_path):
+            try:
+                return WholeResponse(await self._passage.relay(request), ())
+            except Refusal as refusal:
+                return WholeResponse(self._turn_away("passed_path", refusal), extra)
+        metadata = self._challenges.metadata(request) if f"{path}/".startswith(f"{METADATA_PATH}/") else None
+        return WholeResponse(metadata or self._not_found(), extra)
+
+    async def _admit(self, request: web.BaseRequest, name: str, extra: Headers, *, legacy: bool) -> web.StreamResponse:
         if request.method == "OPTIONS":
-            return _respond(Answer(204, b"", [("Allow", _METHODS)]), extra)
-        if not path.startswith(("/mcp", "/sse")):
-            return _respond(_not_found(), extra)
-        scheme, _, secret = headers.get("Authorization", "").partition(" ")
+            return WholeResponse(Answer(204, b"", [("Allow", guard.METHODS)]), extra)
+        scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
         secret = secret.strip() if scheme.lower() == "bearer" else ""
+        refusal = None
         try:
-            identity = await self._authenticator.identify(secret) if secret else None
+            if not (identity := await self._authenticator.identify(secret) if secret else None):
+                return WholeResponse(self._challenge(request, presented=bool(secret)), extra)
+            if (user := http_request.option(request, "user", "X-Audit-User")) is not None:
+                identity = await self._authenticator.delegate(identity, user)
+        except Refusal as no_such_user:
+            refusal = no_such_user
         except ProxyError as error:
-            log.error("a token could not be checked", reason=str(error))
-            return _respond(refusal_answer(Refusal(UNAVAILABLE, "tokens cannot be checked now", 503), b"null"), extra)
-        if identity is None:
-            return _respond(self._challenge(presented=bool(secret)), extra)
+            return WholeResponse(self._cannot_check(error), extra)
+        assert identity
         connection = cast(Connection, request.protocol)
         connection.sink = sink = HttpSink(request, identity, extra, connection.transport is None)
         try:
-            answer = await self._serve(request, path, http_request.caller_of(request, identity), secret, sink)
+            answer = await self._serve(request, name, secret, sink, refusal, legacy=legacy)
         finally:
             connection.sink = None
         if answer is None:
             assert sink.response is not None
             return sink.response
-        return _respond(answer, extra)
-
-    def _challenge(self, *, presented: bool) -> Answer:
-        self._authenticator.turn_away("bad_token" if presented else "no_token")
-        reason = "the token is unknown, expired or revoked" if presented else "send `Authorization: Bearer TOKEN`"
-        answer = refusal_answer(Refusal(UNAUTHORIZED, reason, 401), b"null")
-        challenge = 'Bearer realm="mcp-audit-proxy"' + (', error="invalid_token"' if presented else "")
-        answer.headers = [*answer.headers, ("WWW-Authenticate", challenge)]
-        return answer
+        if answer.lacking:
+            extra = [*extra, self._challenges.header(request, "insufficient_scope", answer.lacking)]
+        return WholeResponse(answer, extra)
 
     async def _serve(
-        self, request: web.BaseRequest, path: str, caller: Caller, secret: str, sink: Sink
+        self, request: web.BaseRequest, name: str, secret: str, sink: HttpSink, refusal: Refusal | None, *, legacy: bool
     ) -> Answer | None:
-        body, refusal = b"", None
-        if request.method == "POST":
+        body, caller, posted = b"", http_request.caller_of(request, sink.identity), request.method == "POST"
+        if posted:
             try:
                 body = http_request.read_now(request, self._limit) or await http_request.read(request, self._limit)
             except Refusal as too_large_or_cut:
                 refusal = too_large_or_cut
         # Looked up only now, since a reload may have come while the body was arriving.
-        legacy = path.startswith("/sse")
-        if not (endpoint := self._endpoints.get(served := "/mcp" + path[4:] if legacy else path)):
-            return _not_found()
-        if request.method == "POST" and (refusal := refusal or http_request.objection(request, endpoint)):
+        if not (endpoint := self._endpoints.get(name)):
+            return self._not_found()
+        if refusal := refusal or (http_request.objection(request, endpoint) if posted else None):
             refusal.raw_id = frames.outer_id(body) or b"null"
             size = len(body) or request.content_length or request.content.total_bytes
             return await self._gateway.refuse(endpoint, caller, refusal, body, size=size)
         if legacy:
-            return await self._serve_sse(request, lambda: self._endpoints.get(served, endpoint), caller, body, sink)
+            return await self._sse.serve(request, lambda: self._endpoints.get(name, endpoint), caller, body, sink)
         if endpoint.forwards_headers:
             caller.headers = http_request.without(secret, caller.headers)
-        if request.method == "POST":
+        if posted:
             return await self._gateway.post(endpoint, caller, body, sink)
         return await self._gateway.visit(request.method, endpoint, caller, sink)
 
-    async def _serve_sse(
-        self, request: web.BaseRequest, endpoint: Callable[[], Endpoint], caller: Caller, body: bytes, sink: Sink
-    ) -> Answer | None:
-        if request.method == "GET":
-            await self._sse.hold(endpoint, caller, sink)
-            return None
-        if request.method != "POST" or not (line_id := request.query.get(legacy_sse.PARAMETER)):
-            return Answer(405, b"", [("Allow", "GET")])
-        if not (line := self._sse.line_of(caller.identity, line_id)):
-            refusal = Refusal(UNKNOWN_SESSION, "there is no such stream; connect again", 404)
-            return await self._gateway.refuse(endpoint(), caller, refusal, body)
-        line.receive(body)
-        return Answer(202)
+    def _health(self, path: str) -> Answer:
+        problem = path == "/readyz" and self._unready()
+        return Answer(503 if problem else 200, orjson.dumps({"status": problem or "ok"}), [JSON])
+
+    def _challenge(self, request: web.BaseRequest, *, presented: bool) -> Answer:
+        reason = "the token is unknown, expired or revoked" if presented else "send `Authorization: Bearer TOKEN`"
+        answer = self._turn_away("bad_token" if presented else "no_token", Refusal(UNAUTHORIZED, reason, 401))
+        answer.headers = [*answer.headers, self._challenges.header(request, "invalid_token" if presented else None)]
+        return answer
+
+    def _cannot_check(self, error: ProxyError) -> Answer:
+        # Not a 401, which would have clients throw good tokens away.
+        refusal = Refusal(UNAVAILABLE, "the token cannot be checked now", 503)
+        if isinstance(error, Unreachable):
+            refusal.retry_seconds = math.ceil(error.retry_seconds)
+        else:
+            log.error("a token could not be checked", reason=str(error))
+        return self._turn_away("unchecked_token", refusal)
+
+    def _turn_away(self, reason: str, refusal: Refusal) -> Answer:
+        self._gateway.tally.count(reason)
+        return _whole(refusal)
+
+    def _not_found(self) -> Answer:
+        return _whole(Refusal(INVALID_REQUEST, f"nothing is served here; try {self.mcp_path or '/'}", 404))
 
 
-def _cross_origin(origin: str, request: web.BaseRequest) -> Headers:
-    headers = [
-        ("Access-Control-Allow-Origin", origin),
-        ("Access-Control-Expose-Headers", "Mcp-Session-Id, X-Audit-Call-Id, WWW-Authenticate"),
-        ("Vary", "Origin"),
-    ]
-    if request.method == "OPTIONS":
-        asked = request.headers.get("Access-Control-Request-Headers", "")
-        headers += [("Access-Control-Allow-Methods", _METHODS), ("Access-Control-Allow-Headers", asked)]
-    return headers
-
-
-def _not_found() -> Answer:
-    return refusal_answer(Refusal(INVALID_REQUEST, "nothing is served here; try /mcp", 404), b"null")
-
-
-def _respond(answer: Answer, extra: Headers = ()) -> web.StreamResponse:
-    return WholeResponse(answer, extra)
+def _whole(refusal: Refusal) -> Answer:
+    return refusal_answer(refusal, b"null")

@@ -62,11 +62,16 @@ def without(secret: str, headers: Mapping[str, str]) -> Mapping[str, str]:
     return CIMultiDict([item for item in headers.items() if secret not in item[1]])
 
 
+def option(request: web.BaseRequest, parameter: str, header: str) -> str | None:
+    """What a caller may say in the query or in a header."""
+    if request.rel_url.raw_query_string and parameter in request.query:
+        return request.query[parameter]
+    return request.headers.get(header)
+
+
 def caller_of(request: web.BaseRequest, identity: Identity) -> Caller:
     headers = request.headers
-    label = (request.query.get("session") if request.rel_url.raw_query_string else None) or headers.get(
-        "X-Audit-Session"
-    )
+    label = option(request, "session", "X-Audit-Session")
     return Caller(identity, headers, headers.get("Mcp-Session-Id"), _text(label), _text(headers.get("User-Agent")))
 
 

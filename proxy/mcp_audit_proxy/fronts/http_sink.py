@@ -7,7 +7,7 @@ from aiohttp import HttpVersion11, web
 from msgspec import Struct
 
 from mcp_audit_proxy.access.identity import Identity
-from mcp_audit_proxy.gateway.client import Answer, Headers
+from mcp_audit_proxy.gateway.client import CALL_ID_HEADER, Answer, Headers
 from mcp_audit_proxy.protocol import sse
 from mcp_audit_proxy.protocol.sse import Event
 
@@ -45,6 +45,8 @@ class HttpSink(Struct, eq=False):
     gone: bool
     on_gone: Callable[[], None] | None = None
     response: web.StreamResponse | None = None
+    is_busy: Callable[[], bool] | None = None
+    """For a stream that carries calls which were posted apart from it."""
     _lone: bool = False
     _written_at: float = 0.0
 
@@ -66,17 +68,20 @@ class HttpSink(Struct, eq=False):
         elif frame:
             await self._write(frame if self._lone else sse.render(frame))
 
-    async def keep_alive(self, now: float) -> None:
-        """Never waits: a client that is behind has no need of more bytes."""
-        transport = self._request.transport
-        quiet = self.response is not None and now - self._written_at >= KEEP_ALIVE_SECONDS
-        if quiet and transport and not transport.get_write_buffer_size():
+    async def tend(self, now: float) -> None:
+        """Cut the stream if its token no longer holds, and keep it alive if it does. Never waits."""
+        transport, standing, response = self._request.transport, self.identity.standing, self.response
+        if standing.recheck and not standing.expired:
+            standing.recheck()
+        # Tokens are often shorter-lived than calls, so expiry ends only the streams that carry none.
+        lapsed = standing.expired and response is not None and CALL_ID_HEADER not in response.headers
+        lapsed = lapsed and not (self.is_busy and self.is_busy())
+        quiet = response is not None and now - self._written_at >= KEEP_ALIVE_SECONDS
+        if transport and (standing.revoked or lapsed):
+            transport.abort()
+        elif transport and quiet and not transport.get_write_buffer_size():
             # White space before a JSON body is still JSON.
             await self._write(b" " if self._lone else sse.KEEP_ALIVE)
-
-    def cut(self) -> None:
-        if transport := self._request.transport:
-            transport.abort()
 
     def lose(self) -> None:
         if not self.gone:

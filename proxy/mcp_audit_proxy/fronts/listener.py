@@ -34,8 +34,11 @@ class Connection(web.RequestHandler):
 
 
 class Listener:
-    def __init__(self, settings: Settings, handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> None:
+    def __init__(
+        self, settings: Settings, port: int, handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+    ) -> None:
         self._settings = settings
+        self._port = port
         self._server = web.Server(handle)
         self._socket: asyncio.Server | None = None
         self._chores = Tasks()
@@ -56,7 +59,7 @@ class Listener:
         return context
 
     async def start(self) -> None:
-        host, port, tls = self._settings.host, self._settings.port, self.certificate
+        host, port, tls = self._settings.host, self._port, self.certificate
         loop = asyncio.get_running_loop()
         options: dict[str, Any] = {"access_log": None, "max_field_size": _MAX_HEADER_BYTES}
         connection = partial(Connection, self._server, loop=loop, **options)
@@ -78,7 +81,5 @@ class Listener:
     async def _tend(self) -> None:
         now = time.monotonic()
         for connection in self._server.connections:
-            if (sink := cast(Connection, connection).sink) and not sink.identity.valid:
-                sink.cut()
-            elif sink:
-                await sink.keep_alive(now)
+            if sink := cast(Connection, connection).sink:
+                await sink.tend(now)

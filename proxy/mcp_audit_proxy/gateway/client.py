@@ -31,6 +31,8 @@ class Answer(Struct):
     status: int
     body: bytes = b""
     headers: Headers = ()
+    lacking: str | None = None
+    """The scope for want of which it is a refusal."""
 
 
 class Sink(Protocol):
@@ -50,6 +52,8 @@ def refusal_answer(refusal: Refusal, raw_id: bytes, call_id: str | None = None) 
     headers = [JSON]
     if call_id:
         headers.append((CALL_ID_HEADER, call_id))
-    if refusal.status == 503:
-        headers.append(("Retry-After", "1"))
-    return Answer(refusal.status, frames.error_frame(raw_id, refusal.code, str(refusal), refusal.data), headers)
+    if refusal.retry_seconds:
+        headers.append(("Retry-After", str(refusal.retry_seconds)))
+    return Answer(
+        refusal.status, frames.error_frame(raw_id, refusal.code, str(refusal), refusal.data), headers, refusal.lacking
+    )

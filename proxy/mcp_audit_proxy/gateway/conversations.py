@@ -13,11 +13,15 @@ from msgspec import Struct
 from mcp_audit_proxy.gateway.client import Caller
 from mcp_audit_proxy.gateway.endpoint import Endpoint
 from mcp_audit_proxy.gateway.journal import Call
+from mcp_audit_proxy.ledger.cipher import Namespace
+from mcp_audit_proxy.protocol.frames import INVALID_PARAMS, Refusal
 from mcp_audit_proxy.protocol.splice import Edits
 from mcp_audit_proxy.upstreams.base import Upstream
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+_MAX_CURSORS = 20_000
 
 
 class Conversation(Struct, frozen=True, cache_hash=True):
@@ -84,6 +88,19 @@ class Conversations:
         self.questions: Recent[Any, Question] = Recent(2000)
         self.event_ids: Recent[bytes, bool] = Recent(10_000)
         """Where a client may resume. Upstreams' event stores do not all keep sessions apart."""
+        self._cursors: OrderedDict[int, set[str]] = OrderedDict()
+
+    def note_cursor(self, namespace: Namespace, upstream: Upstream, cursor: object) -> None:
+        if upstream.shared:
+            self._cursors.setdefault(key := hash((upstream.name, str(cursor))), set()).add(namespace.id)
+            self._cursors.move_to_end(key)
+            if len(self._cursors) > _MAX_CURSORS:
+                self._cursors.popitem(last=False)
+
+    def check_cursor(self, namespace: Namespace, upstream: Upstream, cursor: object) -> None:
+        """Refuse a cursor that was given only to other namespaces, since it may lead into their list."""
+        if namespace.id not in self._cursors.get(hash((upstream.name, str(cursor))), (namespace.id,)):
+            raise Refusal(INVALID_PARAMS, "Invalid cursor", 200)
 
     def claim_id(self, request: Request) -> Edits:
         """Make a request's id unique in its session. With two alike, a server gives one the other's result."""

@@ -1,17 +1,23 @@
 """What an upstream tells a model is evidence too: tools and instructions are recorded when they change."""
 
+import json
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
+from typing import Any
 
 import orjson
 
 from mcp_audit_proxy.errors import ProxyError
+from mcp_audit_proxy.gateway.pins import Pins
 from mcp_audit_proxy.ledger.cipher import Namespace
 from mcp_audit_proxy.ledger.log import Log
 from mcp_audit_proxy.ledger.record import Record, members, open_payload
 from mcp_audit_proxy.protocol import splice
 from mcp_audit_proxy.protocol.frames import NOT_RECORDED, Frame, Refusal, fields
 from mcp_audit_proxy.protocol.headers import Mirrors, mirrors_of
+from mcp_audit_proxy.upstreams.base import Upstream
 
 _MAX_TOOLS = 10_000
 _MAX_LISTED_NAME_LENGTH = 256
@@ -48,10 +54,22 @@ def _digest(text: bytes) -> str:
     return sha256(text).hexdigest()[:32]
 
 
+def _digests(entries: list[Any]) -> dict[str, str]:
+    """The order of keys and the spacing are no change. Entries that share a name are one definition."""
+    by_name = defaultdict(list)
+    for entry in entries:
+        if isinstance(name := fields(entry).get("name"), str):
+            by_name[name].append(entry)
+    return {name: _digest(json.dumps(same, sort_keys=True).encode()) for name, same in by_name.items()}
+
+
 class Definitions:
     def __init__(self, log: Log) -> None:
         self._log = log
+        self.pins = Pins(log)
         self.known: dict[tuple[str, str], Known] = {}
+        self._newest: dict[str, dict[str, str]] = {}
+        """What a pinned upstream that is the same for all last showed to anyone."""
 
     async def recall(self, namespace: Namespace, upstream: str) -> Known:
         """Begin from the last record, so that a restart is not taken for a change. Raises Refusal."""
@@ -74,18 +92,39 @@ class Definitions:
             await self._record(namespace, upstream, "instructions", Known(known.tools, instructions), response)
             known.instructions = instructions
 
-    async def see_tools(self, namespace: Namespace, upstream: str, response: Frame, *, first_page: bool) -> None:
-        known = await self.recall(namespace, upstream)
+    def withholds(self, namespace: Namespace, upstream: Upstream, tool: str) -> bool:
+        if not upstream.settings.pin:
+            return False
+        known = self.known.get((namespace.id, upstream.name))
+        seen = {known and known.tools.get(tool), self._newest.get(upstream.name, {}).get(tool)} - {None}
+        return not seen or not seen <= self.pins.approved[upstream.name]
+
+    async def awaits_approval(self, namespace: Namespace, upstream: Upstream, tool: str) -> bool:
+        """As `withholds`, but sure to have heard of the latest approvals."""
+        if self.withholds(namespace, upstream, tool):
+            with suppress(ProxyError):
+                await self.pins.refresh()
+        return self.withholds(namespace, upstream, tool)
+
+    async def see_tools(self, namespace: Namespace, upstream: Upstream, response: Frame, *, first_page: bool) -> None:
+        known = await self.recall(namespace, upstream.name)
         if not isinstance(entries := response.result.get("tools"), list):
             return
         fingerprint = sha256(splice.member(response.raw, "result", "tools")).digest()
-        if fingerprint == known.last_list:
+        if fingerprint == known.last_list and not upstream.settings.pin:
             return
-        page = {name: _digest(text) for name, text in listed_tools(response) if name is not None}
-        whole = first_page and response.result.get("nextCursor") is None
-        tools = page if whole or len(known.tools) > _MAX_TOOLS else known.tools | page
+        page, last_page = _digests(entries), response.result.get("nextCursor") is None
+        tools = page if (first_page and last_page) or len(known.tools) > _MAX_TOOLS else known.tools | page
         if tools != known.tools:
-            await self._record(namespace, upstream, "tools", Known(tools, known.instructions), response)
+            await self._record(namespace, upstream.name, "tools", Known(tools, known.instructions), response)
+        if upstream.settings.pin:
+            try:
+                await self.pins.see(upstream.name, page, first_page=first_page, last_page=last_page)
+            except ProxyError:
+                raise Refusal(NOT_RECORDED, "the upstream's approved tools cannot be read or recorded", 503) from None
+            if not upstream.per_namespace:
+                newest = self._newest.get(upstream.name, {})
+                self._newest[upstream.name] = (newest if len(newest) <= _MAX_TOOLS else {}) | page
         known.tools, known.last_list = tools, fingerprint
         for entry in map(fields, entries):
             known.mirrors[str(entry.get("name"))] = mirrors_of(entry.get("inputSchema"))

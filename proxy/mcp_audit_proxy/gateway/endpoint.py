@@ -4,12 +4,14 @@ A guest's names are `GUEST__name`, so adding one renames nothing. The built-ins 
 of the primary's would collide is renamed, so that no upstream can capture another's calls or memory writes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import orjson
 
 from mcp_audit_proxy.access.identity import Identity
-from mcp_audit_proxy.gateway.definitions import listed_tools
+from mcp_audit_proxy.access.policy import Policy
+from mcp_audit_proxy.gateway import binding
+from mcp_audit_proxy.gateway.definitions import Definitions, listed_tools
 from mcp_audit_proxy.gateway.guest import Guest, settle
 from mcp_audit_proxy.gateway.guest_view import GuestView
 from mcp_audit_proxy.protocol import splice
@@ -22,13 +24,21 @@ from mcp_audit_proxy.upstreams.builtin import BuiltinUpstream
 
 class Endpoint:
     def __init__(
-        self, primary: Upstream, builtins: Sequence[BuiltinUpstream] = (), guests: Sequence[Guest] = ()
+        self,
+        policy: Policy,
+        definitions: Definitions,
+        primary: Upstream,
+        builtins: Sequence[BuiltinUpstream] = (),
+        guests: Sequence[Guest] = (),
     ) -> None:
         """`builtins` may include the primary."""
+        self.policy = policy
         self.primary = primary
         self.guests = guests
         self.merges = bool(builtins or guests)
         self.forwards_headers = primary.speaks_http
+        self.hides_frames = any(upstream.hides_some_frames for upstream in (primary, *guests))
+        self._definitions = definitions
         self._builtins = builtins
         self._owners: dict[str, Upstream] = {name: builtin for builtin in builtins for name in builtin.definitions}
         self._guests = {guest.name: guest for guest in guests}
@@ -37,14 +47,18 @@ class Endpoint:
     def describe(self) -> str:
         return " + ".join(dict.fromkeys(upstream.name for upstream in (self.primary, *self.guests, *self._builtins)))
 
+    def reaches(self, identity: Identity, upstream: Upstream) -> bool:
+        return self.policy.reaches(identity, upstream.name, upstream.scope)
+
     def host_for(self, identity: Identity) -> Upstream:
-        """The upstream that holds this caller's session: the primary, unless the caller may use only a built-in."""
-        if self.primary.scope in identity.scopes:
+        """The upstream that holds this caller's session: the primary or, if the caller may not use that, a built-in."""
+        if self.policy.reaches(identity, self.primary.name, self.primary.scope):
             return self.primary
-        return next((builtin for builtin in self._builtins if builtin.scope in identity.scopes), self.primary)
+        others = self.guests_of(identity)
+        return next((one for one in self._builtins if others or self.reaches(identity, one)), self.primary)
 
     def guests_of(self, identity: Identity) -> Sequence[Guest]:
-        return self.guests if Guest.scope in identity.scopes else ()
+        return [guest for guest in self.guests if self.reaches(identity, guest)]
 
     def owner_of(self, kind: str, public: str) -> tuple[Upstream, str]:
         """The upstream that a name leads to, and the name there. A guest looks its own up."""
@@ -89,29 +103,46 @@ class Endpoint:
     ) -> Edits:
         """Show a caller all that it may call and nothing else. The guests' entries join the first page."""
         host = self.host_for(identity)
-        if not (self.guests or (kind == "tools" and (self.merges or host.restricted))):
+        if not (self.guests or (kind == "tools" and (self.merges or self._filters(identity, host)))):
             return {}
         added = []
-        for view in (await self._views(identity)).values() if first_page else ():
-            view.shown = True
-            added += view.lists[kind].texts
+        for name, view in (await self._views(identity)).items() if first_page else ():
+            view.shown, listing = True, view.lists[kind]
+            added += self._shown(identity, self._guests[name], kind, listing.names.values(), listing.texts)
         added += self._builtin_tools(identity) if first_page and kind == "tools" else []
         result: Edits = {"cacheScope": b'"private"'} if modern else {}
-        if modern and (self.guests or not response.result):
+        if modern and (self.guests or host.settings.pin or not response.result):
             result["ttlMs"] = b"0"
         if response.error_code == METHOD_NOT_FOUND and (added or self.guests_of(identity)):
             result |= {"resultType": b'"complete"'} if modern else {}
             return {"error": None, "result": result | {kind: splice.array(added)}}
         if not isinstance(response.result.get(kind), list):
             return {}
+        entries = [] if host in self._builtins else listed_tools(response, kind)
         own = [
             splice.edit(text, {"name": orjson.dumps(self._prefix + name)})
             if name and self._is_taken(kind, name)
             else text
-            for name, text in (() if host in self._builtins else listed_tools(response, kind))
-            if kind != "tools" or host.allows(name or "")
+            for name, text in entries
         ]
+        own = self._shown(identity, host, kind, [name or "" for name, _ in entries], own)
         return {"result": result | {kind: splice.array(own + added)}}
+
+    def _filters(self, identity: Identity, upstream: Upstream) -> bool:
+        return upstream.selective or bool(self.policy.rules_for(identity, upstream.name))
+
+    def _shown(
+        self, identity: Identity, upstream: Upstream, kind: str, names: Iterable[str], texts: list[bytes]
+    ) -> list[bytes]:
+        """An upstream's entries as this caller is to see them. `names` are the upstream's own."""
+        if kind != "tools" or not self._filters(identity, upstream):
+            return texts
+        return [
+            binding.hide(text, bound) if (bound := upstream.bound_arguments(name)) else text
+            for name, text in zip(names, texts, strict=True)
+            if self.policy.allows(identity, upstream.name, name)
+            and not self._definitions.withholds(identity.namespace, upstream, name)
+        ]
 
     async def _views(self, identity: Identity) -> dict[str, GuestView]:
         guests = self.guests_of(identity)
@@ -119,7 +150,12 @@ class Endpoint:
         return {guest.name: guest.view(identity) for guest in guests}
 
     def _builtin_tools(self, identity: Identity) -> list[bytes]:
-        return [text for one in self._builtins if one.scope in identity.scopes for text in one.definitions.values()]
+        return [
+            text
+            for one in self._builtins
+            if self.reaches(identity, one)
+            for text in self._shown(identity, one, "tools", one.definitions, list(one.definitions.values()))
+        ]
 
     def _is_taken(self, kind: str, name: str) -> bool:
         while name.startswith(self._prefix):

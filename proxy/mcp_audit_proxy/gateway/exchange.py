@@ -4,7 +4,7 @@ A modern client cancels by leaving. A legacy one does not, so its call is read t
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import structlog
 from msgspec import Struct, structs
 
+from mcp_audit_proxy.access import limits
+from mcp_audit_proxy.access.limits import Allowance
 from mcp_audit_proxy.gateway import handles, notices
 from mcp_audit_proxy.gateway.client import CALL_ID_HEADER, JSON, Answer, Caller, Sink, refusal_answer
 from mcp_audit_proxy.gateway.conversations import Conversation, Conversations, Request
@@ -58,6 +60,7 @@ class Exchange(Struct, eq=False):
     _sink: Sink
     request: Request | None = None
     call: Call | None = None
+    _allowances: Sequence[Allowance] = ()
     notices: Mapping[str, bytes] | None = None
     """What this stream is to be told when a guest's lists change."""
     _stopped: Refusal | None = None
@@ -73,6 +76,9 @@ class Exchange(Struct, eq=False):
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._allowances:
+            limits.release(self._allowances)
+            self._allowances = ()
         exchanges = self._shared.in_flight[self._conversation]
         del exchanges[self]
         if not exchanges:
@@ -189,7 +195,7 @@ class Exchange(Struct, eq=False):
                 return Answer(status, body, headers)
             body = await self._release(frame, message) or b""
         elif body and status < 300 and not call:
-            await self._shared.journal.message(self._caller, self.upstream.name, None, "upstream", body, None)
+            await self._shared.journal.message(self._caller, self.upstream, None, "upstream", body, None)
         if request and status == 202 and not body:
             self._await_resumption(request)
         elif request and call:

@@ -1,28 +1,31 @@
 """No frame reaches an upstream except through here, and a call is recorded before it does."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from typing import Any
 
-import orjson
-from msgspec.structs import astuple
 from multidict import CIMultiDict
 
+from mcp_audit_proxy.access.identity import Identity
+from mcp_audit_proxy.access.limits import Allowance, Limited, Limiter
+from mcp_audit_proxy.access.tally import Tally
 from mcp_audit_proxy.gateway import admission, notices
 from mcp_audit_proxy.gateway.admission import Route
+from mcp_audit_proxy.gateway.capacity import Capacity
 from mcp_audit_proxy.gateway.client import Answer, Caller, Sink, refusal_answer
-from mcp_audit_proxy.gateway.conversations import Conversation, Conversations, Request
+from mcp_audit_proxy.gateway.conversations import Conversation, Conversations, Recent, Request
 from mcp_audit_proxy.gateway.definitions import Definitions
 from mcp_audit_proxy.gateway.endpoint import Endpoint
-from mcp_audit_proxy.gateway.exchange import ClientLeft, Exchange, Shared, close_call
-from mcp_audit_proxy.gateway.journal import Call, Journal
-from mcp_audit_proxy.gateway.release import Releaser, is_recorded_notification
+from mcp_audit_proxy.gateway.exchange import Exchange, Shared, close_call
+from mcp_audit_proxy.gateway.journal import Journal
+from mcp_audit_proxy.gateway.messages import Messages
+from mcp_audit_proxy.gateway.release import Releaser
 from mcp_audit_proxy.gateway.task_owners import TaskOwners
 from mcp_audit_proxy.ledger.log import Log
-from mcp_audit_proxy.protocol import frames, methods, splice
-from mcp_audit_proxy.protocol.frames import INVALID_REQUEST, UNAVAILABLE, Frame, Refusal
+from mcp_audit_proxy.protocol import frames, methods
+from mcp_audit_proxy.protocol.frames import Frame, Refusal
+from mcp_audit_proxy.settings import Limit
 from mcp_audit_proxy.tasks import Tasks, until
 from mcp_audit_proxy.upstreams.base import Failure, Outbound, Sender, Upstream
 
@@ -33,19 +36,24 @@ class Gateway:
     """Each entry point returns a whole answer, or None once it has streamed one into the sink."""
 
     def __init__(self, log: Log, max_calls: int) -> None:
-        self._max_calls = max_calls
         self.journal = Journal(log.ledger)
-        self.draining = False
+        self.tally = Tally(log)
+        self.capacity = Capacity(max_calls, self.journal.open_calls, self._callers)
+        self._limiter = Limiter()
+        self._counted: Recent[str, Sequence[Limit]] = Recent(1000)
         self.definitions = Definitions(log)
         self._conversations = Conversations()
         self._task_owners = TaskOwners(log, self.journal)
         releaser = Releaser(self.journal, self.definitions, self._conversations, self._task_owners)
         self._in_flight: dict[Conversation, dict[Exchange, None]] = {}
         self._shared = Shared(self.journal, releaser, self._conversations, Tasks(), self._in_flight)
+        self._messages = Messages(self._shared)
 
     async def post(self, endpoint: Endpoint, caller: Caller, body: bytes, sink: Sink) -> Answer | None:
         """Take one frame from a client."""
         frame = to = task = None
+        identity = caller.identity
+        allowances: Sequence[Allowance] = ()
         try:
             frame = frames.parse(body)
             to = await admission.route(endpoint, self.definitions, caller, frame)
@@ -56,19 +64,27 @@ class Gateway:
                 caller.client = methods.client_name(frame) or caller.client
             is_request = frame.method is not None and frame.id is not None
             recorded = is_request and frame.method not in methods.UNRECORDED
-            admission.require_scope(endpoint, caller, to)
+            admission.permit(endpoint, caller, to, frame.method)
             admitted = admission.admit(caller, frame, to, recorded=recorded)
-            outbound = Outbound(caller.identity, conversation.session, admitted.headers, frame, admitted.edits)
+            outbound = Outbound(identity, conversation.session, admitted.headers, frame, admitted.edits)
             if not is_request:
-                return await self._post_message(caller, to, conversation, outbound, sink)
-            self._check_capacity()
+                return await self._messages.relay(caller, to.upstream, conversation, outbound, sink)
             if frame.method in methods.ABOUT_TASKS:
-                task = await self._task_owners.require_owner(caller.identity.namespace, to.upstream, frame)
+                task = await self._task_owners.require_owner(identity.namespace, to.upstream, frame)
+            if (cursor := frame.params.get("cursor")) is not None:
+                self._conversations.check_cursor(identity.namespace, to.upstream, cursor)
+            self.capacity.check(identity)
+            limits = endpoint.policy.limits_for(identity, to.upstream.name, to.tool or "") if recorded else ()
+            # A caller at its limit can still stop a task, and finish a call that has asked it for input.
+            if limits and not (frame.method == "tasks/cancel" and task and task.outcome == "task"):
+                paid = admitted.parent is not None and self._counted.pop(conversation, admitted.parent) == limits
+                allowances = self._limiter.take(identity.tenant.id, limits, paid=paid)
         except Refusal as refusal:
             return await self.refuse(endpoint, caller, refusal, body, frame=frame, to=to)
 
-        call = self.journal.new_call(caller, to.upstream.name, frame, to.tool, listed=to.listed) if recorded else None
-        first_page = frame.params.get("cursor") is None
+        call = self.journal.new_call(caller, to.upstream, frame, to.tool, listed=to.listed) if recorded else None
+        if call and limits and frame.modern:
+            self._counted.put(conversation, call.id, limits)
         request = Request(
             caller,
             endpoint,
@@ -78,13 +94,13 @@ class Gateway:
             frame.id,
             frame.raw_id,
             frame.modern,
-            first_page,
+            cursor is None,
             call,
             task=task,
         )
         if to.upstream.speaks_http and conversation.session is not None:
             outbound.edits |= self._conversations.claim_id(request)
-        with Exchange(self._shared, caller, to.upstream, conversation, sink, request, call) as exchange:
+        with Exchange(self._shared, caller, to.upstream, conversation, sink, request, call, allowances) as exchange:
             if call:
                 try:
                     await self.journal.request(call, frame, outbound.edits, admitted.parent)
@@ -93,8 +109,8 @@ class Gateway:
                 if call.outcome == "cancelled":
                     return Answer(202)
                 outbound.call_id, outbound.on_late_answer = call.id, exchange.late_answer
-            elif endpoint.guests_of(caller.identity):
-                endpoint.wake_guests(caller.identity)
+            elif endpoint.guests_of(identity):
+                endpoint.wake_guests(identity)
                 if frame.method == "subscriptions/listen":
                     exchange.notices = notices.notices_for(frame)
                     return await exchange.run(partial(notices.with_a_stream, to.upstream.send), outbound)
@@ -106,7 +122,7 @@ class Gateway:
             return Answer(405, b"", [("Allow", "GET, POST, DELETE")])
         upstream, headers = endpoint.host_for(caller.identity), caller.headers
         try:
-            admission.require_scope(endpoint, caller, Route(upstream))
+            admission.permit(endpoint, caller, Route(upstream), None)
             conversation = admission.conversation_of(endpoint, caller)
         except Refusal as refusal:
             return await self.refuse(endpoint, caller, refusal)
@@ -138,15 +154,26 @@ class Gateway:
         """Record a refusal and word it. `size` is for a frame too large to have been kept."""
         with suppress(Refusal):
             admission.conversation_of(endpoint, caller)
-        to = to or Route(endpoint.host_for(caller.identity))
-        call = self.journal.new_call(caller, to.upstream.name, frame, to.tool, listed=to.listed)
+        identity, raw_id = caller.identity, frame.raw_id if frame and frame.method else refusal.raw_id
+        to = to or Route(endpoint.host_for(identity))
+        try:
+            if isinstance(refusal, Limited):
+                raise refusal
+            # A refusal is a record too, so it counts against the caller's limits.
+            limits = endpoint.policy.limits_for(identity, to.upstream.name, to.tool or "")
+            self._limiter.take(identity.tenant.id, limits, runs=False)
+        except Limited:
+            self.tally.count("limited", identity.tenant)
+            return refusal_answer(refusal, raw_id)
+        call = self.journal.new_call(caller, to.upstream, frame, to.tool, listed=to.listed)
+        # Unless it names a known tool, it may have been meant for one whose frames are not kept.
+        call.hides_frames |= endpoint.hides_frames and not to.listed
         recorded = await self.journal.refusal(call, refusal, body, size or len(body))
-        raw_id = frame.raw_id if frame and frame.method else refusal.raw_id
         return refusal_answer(refusal, raw_id, call.id if recorded else None)
 
     async def drain(self, seconds: float) -> None:
         """Refuse new calls, give those in flight time to finish, and close the rest as `unknown`."""
-        self.draining = True
+        self.capacity.draining = True
         await until(lambda: not self.journal.open_calls, seconds)
         reason = "the proxy is shutting down"
         for exchange in self._exchanges():
@@ -160,6 +187,7 @@ class Gateway:
     async def finish(self) -> None:
         """Wait for the records of answers that came while the upstreams were closing."""
         await self._shared.tasks.finish()
+        await self.tally.close()
 
     def announce(self, namespace_id: str | None, kind: str) -> None:
         """Tell one namespace's clients, or all, that the guests' tools or prompts have changed."""
@@ -181,65 +209,8 @@ class Gateway:
             if exchange.upstream in upstreams:
                 exchange.stop(Failure("the upstream's settings have changed", ran=False))
 
+    def _callers(self) -> Iterator[Identity]:
+        return (one.request.caller.identity for one in self._exchanges() if one.request and one.call)
+
     def _exchanges(self) -> Iterator[Exchange]:
         return chain.from_iterable(self._in_flight.values())
-
-    def _check_capacity(self) -> None:
-        if self.draining:
-            raise Refusal(UNAVAILABLE, "the proxy is shutting down; the call was not run", 503)
-        if len(self.journal.open_calls) >= self._max_calls:
-            raise Refusal(UNAVAILABLE, f"{self._max_calls} calls are already in flight (max_calls)", 503)
-
-    async def _post_message(
-        self, caller: Caller, to: Route, conversation: Conversation, outbound: Outbound, sink: Sink
-    ) -> Answer | None:
-        """Relay a notification, or a client's answer to an upstream's question."""
-        frame, upstream, call, forwarded = outbound.frame, to.upstream, None, True
-        # Without a session, an id is all that an upstream goes by, and it may be another tenant's.
-        safe_to_send = conversation.session is not None
-        if frame.method is None:
-            question = self._conversations.questions.pop(conversation, frame.id)
-            if not question and not safe_to_send:
-                raise Refusal(INVALID_REQUEST, "this answers no request that was put to this caller")
-            upstream, call, recorded = astuple(question) if question else (upstream, None, True)
-        elif frame.method == "notifications/cancelled":
-            request = self._request_of(conversation, frame.params.get("requestId"))
-            upstream = request.upstream if request else upstream
-            recorded = not (request and await self._cancel(request, frame))
-            call = request.call if request else None
-            if request and request.wire_id:
-                outbound.edits = splice.merge(outbound.edits, {"params": {"requestId": orjson.dumps(request.wire_id)}})
-            # A guest hears of it from its own session, under the id that it knows.
-            forwarded = not upstream.is_guest and (request is not None or safe_to_send)
-        else:
-            recorded = is_recorded_notification(frame.method)
-        if recorded:
-            await self.journal.message(caller, upstream.name, call, "client", frame.raw, frame)
-        answer: Answer | None = Answer(202)
-        if forwarded:
-            with Exchange(self._shared, caller, upstream, conversation, sink) as exchange:
-                answer = await exchange.run(upstream.send, outbound)
-        if call and call.outcome == "cancelled":
-            self._let_go(conversation, call)
-        return answer
-
-    def _let_go(self, conversation: Conversation, call: Call) -> None:
-        """Only an HTTP upstream's own stream can still bring a cancelled call's answer to its client."""
-        for exchange in self._in_flight.get(conversation, ()):
-            if exchange.call is call and exchange.upstream.speaks_http:
-                exchange.reconsider()
-            elif exchange.call is call:
-                exchange.stop(ClientLeft())
-
-    def _request_of(self, conversation: Conversation, request_id: Any) -> Request | None:
-        for exchange in reversed(self._in_flight.get(conversation, {})):
-            if exchange.request and not exchange.request.modern and exchange.request.id == request_id:
-                return exchange.request
-        return self._conversations.resumable.get(conversation, request_id) if type(request_id) in (int, str) else None
-
-    async def _cancel(self, request: Request, notice: Frame) -> bool:
-        """Close a call as cancelled, unless it has ended or cannot be stopped."""
-        if not (call := request.call) or call.outcome != "pending" or not request.upstream.interruptible:
-            return False
-        await self.journal.result(call, "cancelled", notice.raw, {"reason": "the client cancelled it"})
-        return True

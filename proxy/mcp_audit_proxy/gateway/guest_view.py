@@ -185,7 +185,7 @@ class GuestView:
                 log.warning(f"it refused to list its {kind}", upstream=upstream.name)
             if kind == "tools":
                 namespace = self._identity.namespace
-                await self._hooks.definitions.see_tools(namespace, upstream.name, page, first_page=len(cursors) == 1)
+                await self._hooks.definitions.see_tools(namespace, upstream, page, first_page=len(cursors) == 1)
             self._add_page(listing, page, kind)
             if (cursor := page.result.get("nextCursor")) is None:
                 return listing
@@ -197,7 +197,7 @@ class GuestView:
 
     def _add_page(self, listing: Listing, page: Frame, kind: str) -> None:
         for name, text in listed_tools(page, kind):
-            if name is None or (kind == "tools" and not self._upstream.allows(name)):
+            if name is None:
                 continue
             if (public := public_name(self._upstream.name, name)) not in listing.names:
                 listing.names[public] = name

@@ -9,6 +9,7 @@ import os
 import random
 import time
 from collections.abc import Awaitable, Mapping
+from hashlib import sha256
 from typing import Any
 
 from msgspec import Struct
@@ -22,6 +23,7 @@ from mcp_audit_proxy.ledger.writer import Ledger
 from mcp_audit_proxy.protocol import methods
 from mcp_audit_proxy.protocol.frames import NOT_RECORDED, RESULT_WITHHELD, Frame, Refusal
 from mcp_audit_proxy.protocol.splice import Edits
+from mcp_audit_proxy.upstreams.base import Upstream
 
 # Hashing and encrypting more than this would hold up other calls, so a thread does it.
 _LARGE_BYTES = 256 << 10
@@ -36,6 +38,8 @@ class Call(Struct, eq=False):
     fields: bytes
     context: bytes
     started_ns: int
+    hides_frames: bool
+    """Whether only a digest of each frame is kept."""
     outcome: str = "pending"
 
 
@@ -46,17 +50,19 @@ class Journal:
         self.open_calls: dict[str, Call] = {}
 
     def new_call(
-        self, caller: Caller, upstream: str, frame: Frame | None, tool: str | None = None, *, listed: bool = False
+        self, caller: Caller, upstream: Upstream, frame: Frame | None, tool: str | None = None, *, listed: bool = False
     ) -> Call:
         # Ids begin with the time so that their index grows at one end. They are names, not secrets.
         call_id = (time.time_ns() // 1_000_000 << 48 | random.getrandbits(48)).to_bytes(12).hex()
-        fields, context = self._describe(caller, upstream, frame, tool, listed)
+        fields, context = self._describe(caller, upstream.name, frame, tool, listed)
+        hides = upstream.hides_some_frames and upstream.hides_frames_of(frame.method if frame else None, tool)
         return Call(
             call_id,
             caller.identity.namespace,
             b',"call":"%b"%b' % (call_id.encode(), fields),
             context,
             time.monotonic_ns(),
+            hides,
         )
 
     async def request(self, call: Call, frame: Frame, edits: Edits, parent: str | None) -> None:
@@ -64,10 +70,16 @@ class Journal:
         fields = b'%b,"size":%d' % (call.fields, len(frame.raw))
         if parent:
             fields += members({"parent": parent})
+        # Edits can hold a `requestState`, and that can hold anything.
+        context, raw = (
+            _hidden(call.context, frame.raw)
+            if call.hides_frames
+            else (call.context + members({"edits": edits}), frame.raw)
+        )
         self.open_calls[call.id] = call
         try:
             self._ledger.check_room()
-            await self._write(call.namespace, "request", fields, call.context + members({"edits": edits}), frame.raw)
+            await self._write(call.namespace, "request", fields, context, raw)
         except ProxyError:
             self.open_calls.pop(call.id, None)
             raise Refusal(NOT_RECORDED, "the call was not run, because it could not be recorded", 503) from None
@@ -83,6 +95,8 @@ class Journal:
         if task:
             fields += members({"task": task})
         context = call.context + members(notes)
+        if call.hides_frames:
+            context, raw = _hidden(context, raw)
         try:
             await self._write(call.namespace, "result", fields, context, raw)
         except ProxyError:
@@ -95,19 +109,24 @@ class Journal:
     async def refusal(self, call: Call, refusal: Refusal, raw: bytes, size: int) -> bool:
         """Return whether the refusal could be recorded. The frame is refused either way."""
         fields = call.fields + members({"outcome": "denied", "code": refusal.code, "duration": 0, "size": size})
+        context = call.context + members({"reason": str(refusal)})
+        if call.hides_frames:
+            context, raw = _hidden(context, raw)
         try:
             self._ledger.check_room()
-            await self._write(call.namespace, "refusal", fields, call.context + members({"reason": str(refusal)}), raw)
+            await self._write(call.namespace, "refusal", fields, context, raw)
         except ProxyError:
             return False
         return True
 
     async def message(
-        self, caller: Caller, upstream: str, call: Call | None, sender: str, raw: bytes, frame: Frame | None
+        self, caller: Caller, upstream: Upstream, call: Call | None, sender: str, raw: bytes, frame: Frame | None
     ) -> None:
         """Record what is neither a call's request nor its result. Raises Refusal, and then it must not go on."""
-        fields, context = self._describe(caller, upstream, frame, None, False)
+        fields, context = self._describe(caller, upstream.name, frame, None, False)
         fields = members({"call": call.id} if call else {}) + fields + members({"from": sender, "size": len(raw)})
+        if call.hides_frames if call else upstream.hides_some_frames:
+            context, raw = _hidden(context, raw)
         try:
             if call is None and sender == "client":
                 self._ledger.check_room()
@@ -119,7 +138,7 @@ class Journal:
         self, caller: Caller, upstream: str, frame: Frame | None, tool: str | None, listed: bool
     ) -> tuple[bytes, bytes]:
         method = frame.method if frame else None
-        short = len(method or "") + len(tool or "") <= _MAX_NAME_LENGTH
+        short = len(method or "") <= _MAX_NAME_LENGTH
         fields, context = (_describe_again if short else _describe)(
             self.writer_id, caller.identity, caller.client, caller.label, upstream, method, tool, listed
         )
@@ -134,6 +153,11 @@ class Journal:
 
     async def _write_large(self, *parts: Any) -> None:
         await self._ledger.append(await asyncio.to_thread(Record, *parts))
+
+
+def _hidden(context: bytes, raw: bytes) -> tuple[bytes, bytes]:
+    """A payload without its frame, against which a copy of the frame can still be matched."""
+    return context + members({"frame_sha256": sha256(raw).hexdigest() if raw else None}), b""
 
 
 def _describe(
@@ -155,7 +179,7 @@ def _describe(
         context["method"] = method[:_MAX_NAME_LENGTH]
     if tool is not None:
         leaf["tool"] = tool if listed else blind(tool)
-        context["tool"] = tool[:_MAX_NAME_LENGTH]
+        context["tool"] = tool
     if label is not None:
         leaf["session"] = blind(label)
         context["session"] = label

@@ -30,6 +30,7 @@ async def recall_call(log: Log, idx: int) -> tuple[Call, str | None]:
         members({name: leaf[name] for name in _FIELDS if name in leaf}),
         members({name: context[name] for name in _CONTEXT if name in context}),
         time.monotonic_ns() - age_ns,
+        "frame_sha256" in context,
         leaf.get("outcome", "pending"),
     )
     return call, leaf.get("task")

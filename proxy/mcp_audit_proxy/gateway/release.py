@@ -1,5 +1,6 @@
 """Nothing that an upstream says reaches a client except through here, and here it is recorded first."""
 
+from hashlib import sha256
 from typing import Any
 
 from mcp_audit_proxy.gateway import handles
@@ -47,12 +48,14 @@ class Releaser:
         if request.upstream.per_namespace and result.get("cacheScope") == "public":
             edits = splice.merge(edits, {"result": {"cacheScope": b'"private"'}})
         if repeated:
-            await self._journal.message(request.caller, request.upstream.name, call, "upstream", response.raw, None)
+            await self._journal.message(request.caller, request.upstream, call, "upstream", response.raw, None)
         elif call:
             outcome = methods.outcome_of(response)
             if outcome == "error" and call.outcome == "cancelled":
                 outcome = "cancelled"
             notes: dict[str, Any] = {"edits": edits} if edits else {}
+            if edits and call.hides_frames:
+                notes = {"released_sha256": sha256(splice.edit(response.raw, edits)).hexdigest()}
             task = self._tasks.begin(call, request.upstream, response) if outcome == "task" else None
             await self._journal.result(call, outcome, response.raw, notes | {"late": True} if late else notes, task)
             if request.task:
@@ -72,13 +75,13 @@ class Releaser:
             self._conversations.questions.put(conversation, frame.id, Question(upstream, call, recorded))
         elif frame.method.startswith("notifications/tasks"):
             call = await self._tasks.call_of(namespace, upstream, frame.params.get("taskId"))
-            if not call and upstream.speaks_http and not upstream.per_namespace and conversation.session is None:
+            if not call and upstream.shared and conversation.session is None:
                 return None
             recorded = not (call and await self._tasks.see(call, frame.method, frame))
         else:
             recorded = is_recorded_notification(frame.method)
         if recorded:
-            await self._journal.message(caller, upstream.name, call, "upstream", frame.raw, frame)
+            await self._journal.message(caller, upstream, call, "upstream", frame.raw, frame)
         return splice.edit(frame.raw, message.edits)
 
     async def _dress(self, request: Request, response: Frame) -> Edits:
@@ -88,11 +91,13 @@ class Releaser:
             if watched:
                 await self._definitions.see_opening(identity.namespace, upstream.name, response)
             return await endpoint.dress_opening(identity, response)
+        if (cursor := response.result.get("nextCursor")) is not None:
+            self._conversations.note_cursor(identity.namespace, upstream, cursor)
         if request.method == "tasks/list":
             return await self._tasks.own_only(identity.namespace, upstream, response)
         if (kind := request.method.removesuffix("/list")) in methods.LISTS:
             first_page = request.first_page
             if watched and kind == "tools":
-                await self._definitions.see_tools(identity.namespace, upstream.name, response, first_page=first_page)
+                await self._definitions.see_tools(identity.namespace, upstream, response, first_page=first_page)
             return await endpoint.dress_list(identity, kind, response, first_page=first_page, modern=request.modern)
         return {}

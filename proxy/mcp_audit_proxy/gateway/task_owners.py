@@ -84,8 +84,9 @@ class TaskOwners:
 
     def _key(self, namespace: Namespace, upstream: Upstream, task_id: str) -> str:
         # Where all namespaces reach one server, an id that it gives out again is no longer its first owner's.
-        shared = upstream.speaks_http and not upstream.per_namespace
-        return (self._log.namespaces.system if shared else namespace).blind(f"task\0{upstream.name}\0{task_id}")
+        return (self._log.namespaces.system if upstream.shared else namespace).blind(
+            f"task\0{upstream.name}\0{task_id}"
+        )
 
     def _remember(self, key: str, call: Call) -> None:
         self._calls[key] = call

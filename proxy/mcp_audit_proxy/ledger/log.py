@@ -5,9 +5,11 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from mcp_audit_proxy.errors import ProxyError, StoreError, Tampered
 from mcp_audit_proxy.ledger.appender import Appender
+from mcp_audit_proxy.ledger.cipher import Namespace
 from mcp_audit_proxy.ledger.keys import Keys, generate_keys, keys_exist, load_keys
 from mcp_audit_proxy.ledger.namespaces import SYSTEM, Namespaces, load_namespace, new_namespace
 from mcp_audit_proxy.ledger.outside import CheckpointFile
@@ -81,6 +83,12 @@ async def open_log(
             yield log
         finally:
             await ledger.close()
+
+
+async def namespace_named(log: Log, name: str, maker: Mapping[str, Any]) -> Namespace:
+    """Find a namespace, or make it. `maker` goes on the record of a new one."""
+    found = await log.namespaces.find(name)
+    return found or await log.ledger.transact(lambda change: log.namespaces.ensure(change, name, maker))
 
 
 def _turn_at(home: Path) -> AbstractAsyncContextManager[object]:

@@ -70,7 +70,11 @@ class Namespaces:
         return namespace
 
 
-def check_name(name: str, what: str) -> None:
+def is_name(name: str) -> bool:
     # No environment variable can carry a NUL, and no JSON text a lone surrogate.
-    if not 0 < len(name) <= MAX_NAME_LENGTH or any(c == "\0" or "\ud800" <= c <= "\udfff" for c in name):
+    return 0 < len(name) <= MAX_NAME_LENGTH and not any(c == "\0" or "\ud800" <= c <= "\udfff" for c in name)
+
+
+def check_name(name: str, what: str) -> None:
+    if not is_name(name):
         raise ProxyError(f"{what} must be 1 to {MAX_NAME_LENGTH} characters of text")

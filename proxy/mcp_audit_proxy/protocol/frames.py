@@ -32,6 +32,7 @@ NOT_RECORDED = -31004
 RESULT_WITHHELD = -31005
 UPSTREAM_FAILED = -31006
 UNAVAILABLE = -31007
+LIMITED = -31008
 
 MAX_NESTING = 200
 """The parser's own bound, far above any real schema."""
@@ -55,6 +56,9 @@ class Refusal(Exception):
         self.status = status
         self.data = data
         self.raw_id = b"null"
+        self.retry_seconds = 1 if status == 503 else None
+        self.lacking: str | None = None
+        """The scope that would have let it through."""
 
 
 class _Keys:

@@ -20,9 +20,10 @@ CORE: Migrations = (
         "CREATE TABLE namespaces (id TEXT PRIMARY KEY, lookup TEXT NOT NULL UNIQUE, sealed {blob} NOT NULL)",
         """CREATE TABLE tokens (
             id TEXT PRIMARY KEY, hash TEXT NOT NULL UNIQUE, ns TEXT NOT NULL, scopes TEXT NOT NULL,
-            created BIGINT NOT NULL, expires BIGINT, revoked BIGINT, sealed {blob} NOT NULL
+            created BIGINT NOT NULL, expires BIGINT, revoked BIGINT, terms TEXT NOT NULL, sealed {blob} NOT NULL
         )""",
         "CREATE INDEX tokens_revoked ON tokens (revoked, id) WHERE revoked IS NOT NULL",
+        "CREATE TABLE approvals (upstream TEXT, digest TEXT, PRIMARY KEY (upstream, digest)) {clustered}",
         # What changes too often to be recorded, and vouches for itself: heartbeats, and upstreams' OAuth tokens.
         "CREATE TABLE writers (id TEXT PRIMARY KEY, sealed {blob} NOT NULL)",
         "CREATE TABLE credentials (id TEXT PRIMARY KEY, sealed {blob} NOT NULL)",

@@ -5,16 +5,17 @@ An upstream that is not itself an HTTP server plays that part.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Protocol
 
 from msgspec import Struct
 
 from mcp_audit_proxy.access.identity import Identity
+from mcp_audit_proxy.access.policy import names_tool
+from mcp_audit_proxy.ledger.cipher import Namespace
 from mcp_audit_proxy.protocol.frames import UPSTREAM_FAILED, Frame, Refusal
 from mcp_audit_proxy.protocol.splice import Edits
 from mcp_audit_proxy.protocol.sse import Event
-from mcp_audit_proxy.settings import UpstreamSettings
+from mcp_audit_proxy.settings import ToolSettings, UpstreamSettings
 from mcp_audit_proxy.upstreams import template
 
 
@@ -93,12 +94,39 @@ class Upstream:
         self.timeout_seconds = settings.timeout_seconds
         self.per_namespace = template.is_templated(settings)
         """Whether each namespace reaches a different server."""
-        self.restricted = bool(settings.deny) or "*" not in settings.allow
+        self.selective = settings.pin or bool(settings.tools)
+        """Whether it matters here which tool is called."""
+        self.hides_some_frames = "digest" in (settings.payloads, *(tool.payloads for tool in settings.tools.values()))
 
-    def allows(self, tool: str) -> bool:
-        """A denial ignores letter case, since some servers do."""
-        denied = any(fnmatchcase(tool.casefold(), pattern.casefold()) for pattern in self.settings.deny)
-        return not denied and any(fnmatchcase(tool, pattern) for pattern in self.settings.allow)
+    @property
+    def shared(self) -> bool:
+        """Whether all namespaces reach one server, to which they may look alike."""
+        return self.speaks_http and not self.per_namespace
+
+    def alias(self, namespace: Namespace) -> str:
+        """The namespace as this upstream may know it. An opaque one differs from upstream to upstream."""
+        if self.settings.send_namespace == "name":
+            return namespace.name
+        return namespace.mac(b"alias\0" + self.name.encode()).hex()
+
+    def quoted_alias(self, namespace: Namespace) -> bytes | None:
+        """As JSON text, or None if the upstream is not to be told."""
+        if self.settings.send_namespace == "name":
+            return namespace.quoted_name
+        return None if self.settings.send_namespace == "off" else f'"{self.alias(namespace)}"'.encode()
+
+    def bound_arguments(self, tool: str) -> list[str]:
+        return [one.bind for one in self._settings_of(tool) if one.bind]
+
+    def hides_frames_of(self, method: str | None, tool: str | None) -> bool:
+        """Is only a digest kept of these frames? What may belong to any tool is hidden if some tool's are."""
+        if tool is None and method not in ("resources/read", "prompts/get"):
+            return self.hides_some_frames
+        chosen = [one.payloads for one in self._settings_of(tool) if one.payloads] if tool else []
+        return "digest" in (chosen or [self.settings.payloads])
+
+    def _settings_of(self, tool: str) -> list[ToolSettings]:
+        return [one for pattern, one in self.settings.tools.items() if names_tool(pattern, self.name, tool)]
 
     async def send(self, outbound: Outbound) -> Reply:
         """Deliver one frame, at most once. Raises Refusal if it was not delivered, Failure if that is unknown."""

@@ -75,6 +75,7 @@ class Launcher:
     async def __call__(self, namespace: str, receiver: Receiver) -> "Child":
         settings = self._settings
         environment = {name: template.fill(value, namespace) for name, value in settings.env.items()}
+        environment |= {} if settings.send_namespace == "off" else {NAMESPACE_VARIABLE: namespace}
         cwd = settings.cwd and template.fill(settings.cwd, namespace)
         try:
             if cwd and cwd != settings.cwd:
@@ -85,7 +86,7 @@ class Launcher:
                 lambda: Child(self._name, receiver, self._limit, candid=self._candid),
                 program,
                 *(template.fill(argument, namespace) for argument in settings.args),
-                env={**self._inherited, **environment, NAMESPACE_VARIABLE: namespace},
+                env={**self._inherited, **environment},
                 cwd=cwd,
                 start_new_session=True,
             )

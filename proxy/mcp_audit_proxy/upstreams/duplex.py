@@ -88,7 +88,7 @@ class DuplexUpstream(Upstream):
         await self._recipe.pool.close()
 
     async def _send_modern(self, outbound: Outbound) -> Reply:
-        key = (outbound.identity.namespace.name, "")
+        key = (self.alias(outbound.identity.namespace), "")
         if not (instance := self._shared.get(key)):
             self._shared[key] = instance = Instance(self._recipe, key[0], _PROBE, private=False)
             instance.on_welcome = partial(self._learn_era, instance)
@@ -118,7 +118,7 @@ class DuplexUpstream(Upstream):
             instance.stop("is a legacy server")
 
     async def _initialize(self, outbound: Outbound) -> Reply:
-        frame, namespace = outbound.frame, outbound.identity.namespace.name
+        frame, namespace = outbound.frame, self.alias(outbound.identity.namespace)
         if len(frame.raw) > _MAX_GREETING_BYTES:
             raise Refusal(
                 INVALID_REQUEST, f"initialize is kept for restarts, so may have {_MAX_GREETING_BYTES} bytes", 413
@@ -153,7 +153,7 @@ class DuplexUpstream(Upstream):
     def _session(self, sender: Sender) -> tuple[Session, Instance]:
         if sender.session is None:
             raise Refusal(INVALID_REQUEST, "send initialize first, and then its Mcp-Session-Id with each request")
-        sessions = self._sessions[sender.identity.namespace.name]
+        sessions = self._sessions[self.alias(sender.identity.namespace)]
         if not (found := sessions.get(sender.session)):
             raise Refusal(UNKNOWN_SESSION, "the session has ended; initialize again", 404)
         sessions.move_to_end(sender.session)

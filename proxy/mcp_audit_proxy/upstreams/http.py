@@ -1,4 +1,4 @@
-"""A Streamable HTTP upstream. It gets the client's headers but never its token, and each frame at most once."""
+"""A Streamable HTTP upstream. It gets the client's headers, and its token only under `forward_token`."""
 
 import functools
 from collections import deque
@@ -77,8 +77,14 @@ class HttpUpstream(Upstream):
             headers.popall("Last-Event-ID", None)
         if sender.session is not None:
             headers["Mcp-Session-Id"] = sender.session
-        response = await self._remote.request(method, sender.identity.namespace.name, headers, body)
-        return await read_reply(self._remote, response, self._limit)
+        if self.settings.forward_token and sender.identity.bearer:
+            headers["Authorization"] = f"Bearer {sender.identity.bearer}"
+        response = await self._remote.request(method, self.alias(sender.identity.namespace), headers, body)
+        reply = await read_reply(self._remote, response, self._limit)
+        if self.settings.forward_token:
+            challenges = response.headers.getall("WWW-Authenticate", ())
+            reply.headers = [*reply.headers, *(("WWW-Authenticate", challenge) for challenge in challenges)]
+        return reply
 
 
 async def read_reply(remote: Remote, response: aiohttp.ClientResponse, max_frame_bytes: int) -> Reply:

@@ -1,4 +1,4 @@
-"""Requests to an upstream's host. They carry its own credentials, never the client's, and are sent at most once."""
+"""Requests to an upstream's host. They carry its own credentials, and are sent at most once."""
 
 import functools
 import ssl
@@ -57,7 +57,7 @@ class Remote:
             static = static or self.target("name")[0].user is not None
         except ValueError:
             raise ProxyError(f'the address of upstream "{name}" is not a valid URL') from None
-        self._credentials = None if static else credentials
+        self._credentials = None if static or settings.forward_token else credentials
         self._tls = tls_context(name, settings)
         self._client: aiohttp.ClientSession | None = None
 
@@ -74,7 +74,7 @@ class Remote:
             response.close()
             if fresh := await self._token(home, token or ""):
                 response = await self._send(method, url or home, headers, body, fresh)
-        if response.status in (401, 407):
+        if response.status == 407 or (response.status == 401 and not self._settings.forward_token):
             response.close()
             hint = f"; sign in with `mcp-audit-proxy login {home.with_query(None)}`" if self._credentials else ""
             raise self._failure("refused the proxy's credentials", f"HTTP {response.status}{hint}")
@@ -92,7 +92,9 @@ class Remote:
             await self._client.close()
 
     def _target(self, namespace: str) -> tuple[URL, Mapping[str, str]]:
-        own = {"Accept-Encoding": "identity"} | ({"X-Audit-Namespace": quote(namespace, safe="")} if namespace else {})
+        own = {"Accept-Encoding": "identity"}
+        if namespace and self._settings.send_namespace != "off":
+            own["X-Audit-Namespace"] = quote(namespace, safe="")
         headers = {name: template.fill(value, namespace).strip() for name, value in self._settings.headers.items()}
         return URL(template.fill(self._settings.url or "", namespace)), own | headers
 

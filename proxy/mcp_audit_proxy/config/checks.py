@@ -1,0 +1,90 @@
+"""Settings that are each well formed, and together would be unsafe or would do nothing."""
+
+import ipaddress
+import re
+from fnmatch import fnmatchcase
+from urllib.parse import urlsplit
+
+from mcp_audit_proxy.config.shapes import RESERVED, did_you_mean
+from mcp_audit_proxy.errors import ProxyError
+from mcp_audit_proxy.settings import Limit, OidcSettings, Rule, Settings
+
+# No shared-secret algorithm: with one, whoever has the public key could sign.
+_ALGORITHMS = re.compile(r"[RPE]S(256|384|512)|EdDSA")
+
+
+def check_settings(settings: Settings, *, with_upstreams: bool) -> None:
+    if settings.tls_key and not settings.tls_cert:
+        raise ProxyError("tls_key is set without tls_cert")
+    if not re.fullmatch(r"(/[\w.~-]+)*/?", settings.mcp_path, re.ASCII) or not settings.mcp_path:
+        raise ProxyError(f'mcp_path must be a path such as /mcp, not "{settings.mcp_path}"')
+    if settings.public_url and not re.match(r"https?://\w", settings.public_url):
+        raise ProxyError("public_url must begin with https:// or http://")
+    if settings.oidc:
+        _check_oidc(settings.oidc)
+    if github := settings.github:
+        if not (github.users or github.organizations):
+            raise ProxyError('"github" needs "users" or "organizations"', "otherwise anyone with an account could call")
+        _require_tls("github.api_url", github.api_url)
+    for number, limit in enumerate(settings.limits):
+        _check_limit(limit, f"limits[{number}]")
+    if with_upstreams:
+        _check_against_upstreams(settings)
+
+
+def _check_oidc(oidc: OidcSettings) -> None:
+    for name in ("issuer", "audience"):
+        if not getattr(oidc, name):
+            raise ProxyError(f'"oidc" needs "{name}"')
+    for name in () if oidc.allow_insecure_http else ("issuer", "jwks_url", "introspection_url"):
+        if url := getattr(oidc, name):
+            _require_tls(f"oidc.{name}", url)
+    if not oidc.algorithms or not all(map(_ALGORITHMS.fullmatch, oidc.algorithms)):
+        raise ProxyError('"oidc.algorithms" takes only public-key algorithms, such as RS256, ES256 and EdDSA')
+    if (oidc.introspection_url or oidc.client_id or oidc.client_secret) and not (oidc.client_id and oidc.client_secret):
+        raise ProxyError('introspection needs both "oidc.client_id" and "oidc.client_secret"')
+
+
+def _require_tls(place: str, url: str) -> None:
+    try:
+        host = urlsplit(url).hostname or ""
+        local = host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        local = False
+    if not url.startswith("https://") and not (local and url.startswith("http://")):
+        raise ProxyError(f'"{place}" must begin with https://', "tokens and keys travel over it")
+
+
+def _check_limit(limit: Limit, place: str) -> None:
+    if not limit.rate and limit.concurrency is None:
+        raise ProxyError(f'"{place}" needs a "rate" or a "concurrency"')
+    try:
+        limit.calls_per_period()
+    except ValueError:
+        raise ProxyError(
+            f'"{place}.rate" cannot be "{limit.rate}"', "write it as 10/s, 100/min, 500/h or 1000/day"
+        ) from None
+
+
+def _check_against_upstreams(settings: Settings) -> None:
+    names = [*settings.upstreams, *RESERVED]
+    rules: list[Rule | Limit] = [*settings.policy, *settings.limits]
+    for rule in rules:
+        # A misspelt name would leave the real upstream without its rule.
+        if not any(fnmatchcase(name, rule.upstream) for name in names):
+            raise ProxyError(
+                f'a rule or limit is for "{rule.upstream}", and no upstream has that name',
+                did_you_mean(rule.upstream, names),
+            )
+    for name, one in settings.upstreams.items():
+        if one.forward_token and not (one.primary and one.url and one.transport != "sse"):
+            raise ProxyError(f'forward_token is only for a primary on Streamable HTTP, which "{name}" is not')
+        if one.forward_token and not (settings.oidc or settings.github):
+            raise ProxyError('forward_token needs "oidc" or "github"', "the proxy's own tokens are never forwarded")
+        if one.forward_token and (one.oauth or any(header.lower() == "authorization" for header in one.headers)):
+            raise ProxyError(f'"{name}" has both forward_token and credentials of its own')
+    url = next((one.url for one in settings.upstreams.values() if one.primary), None)
+    if settings.pass_paths and (not url or "${namespace}" in url):
+        raise ProxyError("pass_paths needs a primary with a URL that is the same for all namespaces")
+    if not all(pattern.startswith("/") for pattern in settings.pass_paths):
+        raise ProxyError("each of pass_paths must begin with /")

@@ -1,0 +1,47 @@
+"""What a client is told about how to get a token (RFC 6750 and RFC 9728).
+
+Metadata is served only when an issuer is set, because some clients ignore a static header once OAuth is advertised.
+"""
+
+import orjson
+from aiohttp import web
+
+from mcp_audit_proxy.access.identity import DEFAULT_SCOPES
+from mcp_audit_proxy.gateway.client import JSON, Answer
+from mcp_audit_proxy.settings import Settings
+
+METADATA_PATH = "/.well-known/oauth-protected-resource"
+
+
+class Challenges:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._oidc = oidc = settings.oidc
+        # Only scopes that a client can ask the issuer for are worth naming.
+        self._prefix = oidc.scope_prefix if oidc and oidc.scopes_claim in ("scope", "scp") else None
+
+    def metadata(self, request: web.BaseRequest) -> Answer | None:
+        if not self._oidc:
+            return None
+        path = request.rel_url.raw_path.removeprefix(METADATA_PATH) or self._settings.mcp_path
+        document = {
+            "resource": self._base(request) + path,
+            "authorization_servers": [self._oidc.issuer],
+            "bearer_methods_supported": ["header"],
+        }
+        if self._prefix is not None:
+            document["scopes_supported"] = [self._prefix + scope for scope in DEFAULT_SCOPES]
+        return Answer(200, orjson.dumps(document), [JSON])
+
+    def header(self, request: web.BaseRequest, error: str | None, lacking: str | None = None) -> tuple[str, str]:
+        values = {"realm": "mcp-audit-proxy", "error": error, "scope": lacking}
+        if self._prefix is not None:
+            values["scope"] = " ".join(self._prefix + scope for scope in ([lacking] if lacking else DEFAULT_SCOPES))
+        if self._oidc:
+            values["resource_metadata"] = self._base(request) + METADATA_PATH + request.rel_url.raw_path.rstrip("/")
+        quoted = {name: value.replace("\\", "%5C").replace('"', "%22") for name, value in values.items() if value}
+        return "WWW-Authenticate", "Bearer " + ", ".join(f'{name}="{value}"' for name, value in quoted.items())
+
+    def _base(self, request: web.BaseRequest) -> str:
+        secure = self._settings.tls_cert or request.headers.get("X-Forwarded-Proto") == "https"
+        return (self._settings.public_url or f"{'https' if secure else 'http'}://{request.host}").rstrip("/")
