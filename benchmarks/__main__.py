@@ -4,12 +4,13 @@ import argparse
 
 import uvloop
 
-from benchmarks import desktop, guests, memory, relay, soak
+from benchmarks import desktop, guests, memory, policy, relay, soak
 
 PARTS = {
     "stdio": relay.stdio,
     "http": relay.http,
     "guests": guests.guests,
+    "policy": policy.policy,
     "desktop": desktop.desktop,
     "memory": memory.memory,
     "soak": soak.soak,
