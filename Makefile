@@ -31,6 +31,7 @@ $(TOOLS)/.installed: tests/install-tools.sh | $(VENV)/.developer
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt -e .
+	$(BIN)/python -m compileall -q proxy memory_plugin
 	touch $@
 
 $(VENV)/.developer: $(VENV)/.installed

@@ -89,7 +89,6 @@ def stop_requested() -> asyncio.Event:
 def settle_in() -> None:
     """What start-up made lives for ever, and need not be searched for garbage again."""
     gc.freeze()
-    gc.set_threshold(20_000)
 
 
 def user_name() -> str:
