@@ -166,6 +166,8 @@ async def test_a_namespace_stays_with_its_first_issuer_unless_the_operator_says(
         ('[oidc]\nissuer = "https://a"', '"audience"'),
         ('[oidc]\nissuer = "http://a.example"\naudience = "x"', "https://"),
         ('[oidc]\nissuer = "https://a"\naudience = "x"\nalgorithms = ["HS256"]', "public-key"),
+        ('[[policy]]\nnamespace = ""\ndeny = ["x"]', "empty name"),
+        ('[[policy]]\nnamespace = "github:Octo"\ndeny = ["x"]', "lower case"),
         ("[github]", '"users" or "organizations"'),
         ('[[limits]]\nrate = "often"', "10/s"),
         ('[[policy]]\nupstream = "memroy"\ndeny = ["x"]', "memory"),

@@ -70,6 +70,10 @@ def _check_against_upstreams(settings: Settings) -> None:
     names = [*settings.upstreams, *RESERVED]
     rules: list[Rule | Limit] = [*settings.policy, *settings.limits]
     for rule in rules:
+        if not rule.namespace.strip() or (isinstance(rule, Limit) and not rule.tool.strip()):
+            raise ProxyError("a rule or limit has an empty name, and would match nothing", 'for all, write "*"')
+        if rule.namespace.lower().startswith("github:") and not rule.namespace.islower():
+            raise ProxyError(f'"{rule.namespace}" would match nothing', "GitHub's namespaces are in lower case")
         # A misspelt name would leave the real upstream without its rule.
         if not any(fnmatchcase(name, rule.upstream) for name in names):
             raise ProxyError(
