@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from mcp_audit_proxy.access.limits import Limited, Limiter, release
 from mcp_audit_proxy.settings import Limit
-from tests.support.home import eventually, stdio_table
+from tests.support.home import STDIO_SERVER, eventually, stdio_table
+from tests.support.pipe import Pipe
 
 FORBIDDEN, LIMITED = -31002, -31008
 TWO = stdio_table("main", "primary = true") + stdio_table("side")
@@ -237,3 +238,42 @@ async def test_a_spent_rate_lets_a_call_finish_and_hides_no_other_error(home, up
     assert (await legacy.request("tools/list", headers={"Mcp-Session-Id": "lost"})).status == 404
     await proxy.stop()
     assert len({leaf["ns"] for leaf in home.leaves("tally")}) == 1
+
+
+async def test_a_paged_list_shows_a_removal_and_no_false_change(home, upstream):
+    pages = {None: ["a"], "2": ["b", "c"]}
+
+    @upstream.on("tools/list")
+    async def _(seen):
+        cursor = seen.frame["params"].get("cursor")
+        return seen.reply(
+            {"tools": [{"name": name} for name in pages[cursor]]} | ({} if cursor else {"nextCursor": "2"})
+        )
+
+    client = await (await home.serve_toml(web_table(upstream, "primary = true\npin = true"))).client()
+    for changes in ([], [("c", "removed")]):
+        for cursor in pages:
+            await client.request("tools/list", {"cursor": cursor} if cursor else {})
+        assert [(one["tool"], one["change"]) for one in (await home.run("definitions", "--json")).objects()] == changes
+        assert ("error" in (await client.call("c")).frames[-1]) == bool(changes)
+        pages["2"] = ["b"]
+
+
+async def test_wrap_obeys_the_files_rules_and_ignores_none_silently(home):
+    config = home.write_toml('[[policy]]\ndeny = ["echo"]\n' + stdio_table("crm", 'deny = ["raw"]'))
+    for name, cause in (("other", "may not use"), ("crm", "would not apply")):
+        pipe = Pipe(await home.spawn("wrap", "--config", config, "--name", name, "--", *STDIO_SERVER))
+        await pipe.initialize()
+        assert cause in (await pipe.request("tools/call", {"name": "echo"}))["error"]["message"]
+
+
+async def test_a_wrapped_client_hears_of_an_approval(home):
+    pipe = Pipe(await home.spawn("wrap", "--config", home.write_toml(stdio_table("crm", "primary = true\npin = true"))))
+    await pipe.initialize()
+    await pipe.request("tools/list")
+    await pipe.text("add_tool", name="fresh")
+    await asyncio.sleep(1.5)
+    assert "fresh" not in json.dumps(await pipe.request("tools/list"))
+    await home.run("approve", "crm", "--yes")
+    assert (await pipe.read())["method"] == "notifications/tools/list_changed"
+    assert "fresh" in json.dumps(await pipe.request("tools/list"))

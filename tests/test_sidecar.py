@@ -26,6 +26,16 @@ async def test_tokens_and_challenges_are_relayed_only_on_request_and_never_our_o
     assert await home.outcomes() == ["ok", "ok", "ok", "error", "error"]
 
 
+async def test_our_metadata_stands_in_where_the_server_has_none(home, issuer, upstream):
+    @upstream.on("GET")
+    async def _(seen):
+        return web.Response(status=404)
+
+    proxy = await home.serve_toml(issuer.toml(), "--pass-path", "/.well-known/*", upstream.url)
+    answer = await proxy.bare_client(None, "/.well-known/oauth-protected-resource/mcp").send(method="GET")
+    assert (len(upstream.seen), answer.frames[0]["resource"]) == (1, proxy.url)
+
+
 async def test_the_mcp_path_and_the_admin_port_can_move(home, upstream):
     proxy = await home.serve("--mcp-path", "/api/v1", "--admin-port", "0", upstream.url)
     proxy.base = proxy.url.removesuffix("/api/v1")

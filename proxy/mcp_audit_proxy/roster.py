@@ -89,7 +89,7 @@ class Roster:
 
     def status(self) -> dict[str, Mapping[str, str]]:
         return {
-            name: {"target": describe(one), "state": self.health[name]}
+            name: {"target": describe(one), "state": "primary" if one.primary else self.health[name]}
             for name, one in self._settings.upstreams.items()
         }
 

@@ -61,7 +61,7 @@ def load_settings(
     found: dict[str, UpstreamSettings] = {}
     if path:
         with about(path):
-            values, found = _from_file(path, environment, upstreams=upstreams)
+            values, found = _from_file(path, environment, target[0] if target else None, upstreams=upstreams)
     _from_environment(environment, values)
     for name, value in flags.items():
         if value is not None and value != ():
@@ -108,7 +108,7 @@ def _from_environment(environment: Mapping[str, str], values: dict[str, Any]) ->
 
 
 def _from_file(
-    path: Path, environment: Mapping[str, str], *, upstreams: bool
+    path: Path, environment: Mapping[str, str], target: str | None, *, upstreams: bool
 ) -> tuple[dict[str, Any], dict[str, UpstreamSettings]]:
     text, folder = path.read_text("utf-8-sig"), path.absolute().parent
     variables = Variables(environment, folder)
@@ -124,10 +124,14 @@ def _from_file(
     else:
         table = known_keys(document, Settings.__struct_fields__, "")
         for unread in () if upstreams else _SECTIONS:
-            table.pop(unread, None)
+            if not (target and unread in ("policy", "limits")):
+                table.pop(unread, None)
         for name, written in fit(table.pop("upstreams", {}), dict[str, Any], "upstreams", folder).items():
             if upstreams:
                 entries.append((name, f"upstreams.{name}", variables.expand(written, f"upstreams.{name}")))
+            elif target and upstream_name(name) == upstream_name(target):
+                hint = "name no server on the command line, or give it another --name"
+                raise ProxyError(f'"upstreams.{name}" would not apply to the server on the command line', hint)
         values = {
             name: fit(variables.expand(value, name), _SHAPES[name], name, folder) for name, value in table.items()
         }

@@ -40,13 +40,18 @@ async def tool_changes(log: Log, upstream: str | None, namespace: str | None) ->
     """Oldest first. A change that several namespaces saw is listed for the first of them."""
     changes: dict[tuple[Any, ...], ToolChange] = {}
     latest: dict[tuple[str, str], dict[str, ToolChange]] = {}
+    listed: set[str] = set()
     newest: dict[tuple[str, str], ToolChange] = {}
     async for leaf, name, context, frame in _records(log):
         if upstream not in (None, leaf["upstream"]) or namespace not in (None, name):
             continue
         seen = latest.setdefault((name, leaf["upstream"]), {})
         digests = context["tools"] | ({INSTRUCTIONS: context["instructions"]} if context["instructions"] else {})
-        began = any(tool != INSTRUCTIONS for tool in seen)
+        page = frame["tools"] if leaf["subject"] == "tools" else ()
+        # An upstream's first list is over once it has ended, or a page of it has come again.
+        began = leaf["upstream"] in listed or any(str(fields(one).get("name")) in seen for one in page)
+        if leaf["subject"] == "tools" and (began or frame.get("nextCursor") is None):
+            listed.add(leaf["upstream"])
         for tool in dict.fromkeys([*digests, *seen]):
             # A namespace that is new to a tool is compared with whichever saw it last.
             last, digest = seen.get(tool) or newest.get((leaf["upstream"], tool)), digests.get(tool)

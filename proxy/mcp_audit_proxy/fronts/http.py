@@ -107,12 +107,15 @@ class HttpFront:
             return WholeResponse(_whole(Refusal(INTERNAL_ERROR, "the proxy failed; see its log", 500)), extra)
 
     async def _other_path(self, request: web.BaseRequest, path: str, extra: Headers) -> web.StreamResponse:
+        metadata = self._challenges.metadata(request) if f"{path}/".startswith(f"{METADATA_PATH}/") else None
         if self._passage and self._passage.takes(request.rel_url.raw_path):
             try:
-                return WholeResponse(await self._passage.relay(request), ())
+                answer = await self._passage.relay(request)
+                # Our challenges point here, whether or not the primary has metadata of its own.
+                if answer.status != 404 or not metadata:
+                    return WholeResponse(answer, ())
             except Refusal as refusal:
                 return WholeResponse(self._turn_away("passed_path", refusal), extra)
-        metadata = self._challenges.metadata(request) if f"{path}/".startswith(f"{METADATA_PATH}/") else None
         return WholeResponse(metadata or self._not_found(), extra)
 
     async def _admit(self, request: web.BaseRequest, name: str, extra: Headers, *, legacy: bool) -> web.StreamResponse:

@@ -41,7 +41,7 @@ class Request(Struct, eq=False):
     id: Any
     raw_id: bytes
     modern: bool
-    first_page: bool
+    cursor: object
     call: Call | None
     """None if the method is not one that is recorded."""
     answered: bool = False

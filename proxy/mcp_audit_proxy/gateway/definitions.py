@@ -20,6 +20,7 @@ from mcp_audit_proxy.protocol.headers import Mirrors, mirrors_of
 from mcp_audit_proxy.upstreams.base import Upstream
 
 _MAX_TOOLS = 10_000
+_MAX_WALKS = 8
 _MAX_LISTED_NAME_LENGTH = 256
 _LAST_RECORDED = """
     SELECT leaf, sealed FROM entries e JOIN records USING (idx)
@@ -37,6 +38,20 @@ class Known:
     instructions: str | None = None
     mirrors: dict[str, Mirrors] = field(default_factory=dict)
     last_list: bytes = b""
+    walks: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The tools on the pages that lead to each cursor."""
+
+    def follow(self, cursor: object, page: dict[str, str], following: object) -> dict[str, str] | None:
+        """Return the whole list, if this page ends one that was read from its start. Only that shows a removal."""
+        before = {} if cursor is None else self.walks.pop(str(cursor), None)
+        if before is None or len(before) > _MAX_TOOLS:
+            return None
+        if following is None:
+            return before | page
+        if len(self.walks) >= _MAX_WALKS:
+            self.walks.clear()
+        self.walks[str(following)] = before | page
+        return None
 
     def lists(self, tool: str) -> bool:
         return tool in self.tools and len(tool) <= _MAX_LISTED_NAME_LENGTH
@@ -106,15 +121,17 @@ class Definitions:
                 await self.pins.refresh()
         return self.withholds(namespace, upstream, tool)
 
-    async def see_tools(self, namespace: Namespace, upstream: Upstream, response: Frame, *, first_page: bool) -> None:
+    async def see_tools(self, namespace: Namespace, upstream: Upstream, response: Frame, cursor: object) -> None:
         known = await self.recall(namespace, upstream.name)
         if not isinstance(entries := response.result.get("tools"), list):
             return
         fingerprint = sha256(splice.member(response.raw, "result", "tools")).digest()
         if fingerprint == known.last_list and not upstream.settings.pin:
             return
-        page, last_page = _digests(entries), response.result.get("nextCursor") is None
-        tools = page if (first_page and last_page) or len(known.tools) > _MAX_TOOLS else known.tools | page
+        page, following = _digests(entries), response.result.get("nextCursor")
+        first_page, last_page = cursor is None, following is None
+        whole = known.follow(cursor, page, following)
+        tools = whole if whole is not None else page if len(known.tools) > _MAX_TOOLS else known.tools | page
         if tools != known.tools:
             await self._record(namespace, upstream.name, "tools", Known(tools, known.instructions), response)
         if upstream.settings.pin:
@@ -123,7 +140,7 @@ class Definitions:
             except ProxyError:
                 raise Refusal(NOT_RECORDED, "the upstream's approved tools cannot be read or recorded", 503) from None
             if not upstream.per_namespace:
-                newest = self._newest.get(upstream.name, {})
+                newest = self._newest.get(upstream.name, {}) if whole is None else whole
                 self._newest[upstream.name] = (newest if len(newest) <= _MAX_TOOLS else {}) | page
         known.tools, known.last_list = tools, fingerprint
         for entry in map(fields, entries):

@@ -94,7 +94,7 @@ class Gateway:
             frame.id,
             frame.raw_id,
             frame.modern,
-            cursor is None,
+            cursor,
             call,
             task=task,
         )
@@ -114,6 +114,8 @@ class Gateway:
                 if frame.method == "subscriptions/listen":
                     exchange.notices = notices.notices_for(frame)
                     return await exchange.run(partial(notices.with_a_stream, to.upstream.send), outbound)
+            elif frame.method == "subscriptions/listen" and to.upstream.settings.pin:
+                exchange.notices = notices.notices_for(frame)
             return await exchange.run(to.upstream.send, outbound)
 
     async def visit(self, method: str, endpoint: Endpoint, caller: Caller, sink: Sink) -> Answer | None:
@@ -135,7 +137,7 @@ class Gateway:
         with Exchange(self._shared, caller, upstream, conversation, sink) as exchange:
             if method == "DELETE":
                 return await exchange.run(upstream.end_session, sender)
-            exchange.notices = notices.notices_for(None) if endpoint.merges else None
+            exchange.notices = notices.notices_for(None) if endpoint.merges or upstream.settings.pin else None
             if endpoint.guests_of(caller.identity):
                 return await exchange.run(partial(notices.with_a_stream, upstream.listen), sender)
             return await exchange.run(upstream.listen, sender)

@@ -185,7 +185,7 @@ class GuestView:
                 log.warning(f"it refused to list its {kind}", upstream=upstream.name)
             if kind == "tools":
                 namespace = self._identity.namespace
-                await self._hooks.definitions.see_tools(namespace, upstream, page, first_page=len(cursors) == 1)
+                await self._hooks.definitions.see_tools(namespace, upstream, page, cursors[-1])
             self._add_page(listing, page, kind)
             if (cursor := page.result.get("nextCursor")) is None:
                 return listing

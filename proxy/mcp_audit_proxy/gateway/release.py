@@ -96,8 +96,8 @@ class Releaser:
         if request.method == "tasks/list":
             return await self._tasks.own_only(identity.namespace, upstream, response)
         if (kind := request.method.removesuffix("/list")) in methods.LISTS:
-            first_page = request.first_page
+            first_page = request.cursor is None
             if watched and kind == "tools":
-                await self._definitions.see_tools(identity.namespace, upstream, response, first_page=first_page)
+                await self._definitions.see_tools(identity.namespace, upstream, response, request.cursor)
             return await endpoint.dress_list(identity, kind, response, first_page=first_page, modern=request.modern)
         return {}
