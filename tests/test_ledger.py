@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 import time
 from contextlib import AsyncExitStack
 
@@ -11,6 +12,7 @@ from mcp_audit_proxy.cli.verify import verify_store
 from mcp_audit_proxy.errors import StoreError
 from mcp_audit_proxy.ledger import proofs, writer
 from mcp_audit_proxy.ledger.log import open_log
+from mcp_audit_proxy.ledger.outside import CheckpointFile
 from mcp_audit_proxy.ledger.record import Record
 from mcp_audit_proxy.settings import Settings
 
@@ -96,3 +98,20 @@ async def test_migrations_run_once_keep_rows_are_recorded_and_are_never_undone(h
         with pytest.raises(StoreError, match=reason):
             await opened(home, {"notes": migrations}).__aenter__()
     assert home.sql("SELECT * FROM notes") == [("kept", None)]
+
+
+async def test_closing_during_a_slow_copy_still_leaves_the_newest_checkpoint_outside(tmp_path, monkeypatch):
+    copying, replace = threading.Event(), CheckpointFile.replace
+
+    def slowly(*arguments):
+        copying.set()
+        time.sleep(0.3)
+        replace(*arguments)
+
+    async with open_log(Settings(home=tmp_path), {}, create=True) as log:
+        monkeypatch.setattr(CheckpointFile, "replace", slowly)
+        await log.ledger.append(Record(log.namespaces.system, "first"))
+        assert await asyncio.to_thread(copying.wait, 10)
+        await log.ledger.append(Record(log.namespaces.system, "last"))
+        [(size,)] = await log.database.fetch("SELECT count(*) FROM records")
+    assert log.outside.peek().size == size

@@ -72,6 +72,7 @@ class Ledger:
         self._failure: ProxyError | None = None
         self._stopped: ProxyError | None = None
         self._writing = asyncio.create_task(self._write())
+        self._copying, self._paying = asyncio.Lock(), asyncio.Lock()
         self._chores = Tasks()
         self._chores.every(_CHORE_SECONDS, self._keep_outside_copy)
         self._chores.every(_CHORE_SECONDS, self._watch_store)
@@ -121,7 +122,9 @@ class Ledger:
         self._measure_space()
 
     async def close(self) -> None:
-        await self._chores.cancel()
+        # Cancelling these would not stop their writes, which would then race with the last ones below.
+        async with self._copying, self._paying:
+            await self._chores.cancel()
         try:
             if self._owed:
                 await self._pay_owed()
@@ -235,7 +238,8 @@ class Ledger:
             await self.transact(_no_change)
         known, ours = self._outside.known, self._appender.checkpoint
         if self._appender.extends_outside and (known is None or known.size < ours.size):
-            await asyncio.to_thread(self._outside.replace, ours, known)
+            async with self._copying:
+                await asyncio.to_thread(self._outside.replace, ours, known)
 
     async def _watch_store(self) -> None:
         if self._stopped or not self._appender.checkpoint:
@@ -259,7 +263,8 @@ class Ledger:
             change.execute("UPDATE head SET settled = settled - 1")
             change.records += owed
 
-        await self.transact(write)
+        async with self._paying:
+            await self.transact(write)
         for _ in owed:
             self._owed.popleft()
         self._failure = None
