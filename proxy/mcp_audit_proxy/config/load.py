@@ -124,8 +124,7 @@ def _from_file(
     else:
         table = known_keys(document, Settings.__struct_fields__, "")
         for unread in () if upstreams else _SECTIONS:
-            if not (target and unread in ("policy", "limits")):
-                table.pop(unread, None)
+            table.pop(unread, None)
         for name, written in fit(table.pop("upstreams", {}), dict[str, Any], "upstreams", folder).items():
             if upstreams:
                 entries.append((name, f"upstreams.{name}", variables.expand(written, f"upstreams.{name}")))

@@ -116,9 +116,10 @@ class Definitions:
 
     async def awaits_approval(self, namespace: Namespace, upstream: Upstream, tool: str) -> bool:
         """As `withholds`, but sure to have heard of the latest approvals."""
-        if self.withholds(namespace, upstream, tool):
-            with suppress(ProxyError):
-                await self.pins.refresh()
+        if not self.withholds(namespace, upstream, tool):
+            return False
+        with suppress(ProxyError):
+            await self.pins.refresh()
         return self.withholds(namespace, upstream, tool)
 
     async def see_tools(self, namespace: Namespace, upstream: Upstream, response: Frame, cursor: object) -> None:

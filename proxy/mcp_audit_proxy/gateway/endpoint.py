@@ -52,7 +52,7 @@ class Endpoint:
 
     def host_for(self, identity: Identity) -> Upstream:
         """The upstream that holds this caller's session: the primary or, if the caller may not use that, a built-in."""
-        if self.policy.reaches(identity, self.primary.name, self.primary.scope):
+        if self.reaches(identity, self.primary):
             return self.primary
         others = self.guests_of(identity)
         return next((one for one in self._builtins if others or self.reaches(identity, one)), self.primary)
