@@ -49,13 +49,17 @@ class CallSummary:
     erased: bool
 
 
-async def newest_calls(log: Log, wanted: CallFilter, limit: int, size: int) -> AsyncIterator[CallSummary]:
-    """The last `limit` matches among the first `size` records, or all if `limit` is 0, oldest first."""
+async def newest_calls(
+    log: Log, wanted: CallFilter, limit: int, size: int, first: int = 0
+) -> AsyncIterator[CallSummary]:
+    """The last `limit` matches among the records `first` to `size`, or all if `limit` is 0, oldest first."""
     where, params, start = await conditions(log, wanted, size)
+    start = max(start, first)
     if limit:
-        query = f"SELECT idx FROM calls c WHERE c.idx >= ? {where} ORDER BY idx DESC LIMIT 1 OFFSET ?"
-        if rows := await log.database.fetch(query, start, *params, limit - 1):
-            start = rows[0][0]
+        query = f"SELECT idx FROM calls c WHERE c.idx >= ? {where} ORDER BY idx DESC LIMIT ?"
+        [(start,)] = await log.database.fetch(f"SELECT min(idx) FROM ({query}) newest", start, *params, limit)
+        if start is None:
+            return
     async for call in _summaries(log, where, params, start):
         yield call
 

@@ -19,7 +19,7 @@ from mcp_audit_proxy.ledger.namespaces import SYSTEM, load_namespace, load_syste
 from mcp_audit_proxy.ledger.record import TOMBSTONE_BYTES, erased_by, open_salted
 from mcp_audit_proxy.ledger.verifier import Anchorage, Verdict, Verifier
 from mcp_audit_proxy.plugin import Checker, Migrations, Plugin, Reader, Stored
-from mcp_audit_proxy.store import index, schema
+from mcp_audit_proxy.store import activity, index, schema
 from mcp_audit_proxy.store.database import Database
 
 _RECORDS = f"SELECT idx, leaf, mac, {scan.SMALL_SEALED} FROM records WHERE idx >= ?"
@@ -119,12 +119,15 @@ def _require_tables(tables: set[str], migrations: Migrations) -> None:
 async def _check_index(database: Database) -> Tampered | StoreError | None:
     try:
         async with database.snapshot() as reader:
-            if len(await reader.fetch("SELECT size FROM indexed")) != 1:
-                return Tampered('the table "indexed" was altered')
+            for derived in activity.ALL_DERIVED:
+                if len(await reader.fetch(f"SELECT size FROM {derived.mark}")) != 1:
+                    return Tampered(f'the table "{derived.mark}" was altered')
             indexed, _ = await index.extent(reader)
             # An index that does not fit this log is made again before any query reads it.
             if indexed and (mismatch := await index.first_mismatch(reader, indexed)):
                 return Tampered(f'its row in the table "{mismatch[0]}" does not match its leaf', mismatch[1])
+            if not await activity.is_sound(reader, indexed):
+                return Tampered('the table "activity" does not match the leaves')
         if damage := await database.damage():
             return Tampered(f"the database's own structures are damaged: {damage}")
     except StoreError as error:

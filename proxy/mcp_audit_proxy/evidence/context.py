@@ -64,7 +64,7 @@ class CallContext:
 
 
 async def context_of(
-    log: Log, keepers: Mapping[str, Keeper], call: CallSummary, leaf: Mapping[str, Any]
+    log: Log, keepers: Mapping[str, Keeper], call: CallSummary, leaf: Mapping[str, Any], most: int = MAX_EARLIER
 ) -> CallContext:
     """`leaf` is that of the call's first record. A call without a session label has only its tools for context.
 
@@ -74,10 +74,10 @@ async def context_of(
     if call.namespace is None:
         return found
     query = "SELECT idx FROM calls WHERE session = ? AND idx < ? ORDER BY idx DESC LIMIT ?"
-    rows = await log.database.fetch(query, leaf.get("session"), call.index, MAX_EARLIER + 1)
-    found.has_more = len(rows) > MAX_EARLIER
+    rows = await log.database.fetch(query, leaf.get("session"), call.index, most + 1)
+    found.has_more = len(rows) > most
     returned: dict[str, dict[str, str]] = {name: {} for name in keepers}
-    async for earlier in calls_at(log, [idx for (idx,) in rows[:MAX_EARLIER]]):
+    async for earlier in calls_at(log, [idx for (idx,) in rows[:most]]):
         # One that was still running had told the agent nothing.
         for idx, text, sealed in await log.database.fetch(_RESULT, earlier.call_id, call.index):
             payload = await log.open(closing := scan.read_leaf(idx, text), sealed)
@@ -111,11 +111,8 @@ async def _recalled_by(log: Log, call_id: str) -> list[str]:
 
 async def text_at(log: Log, keeper: Keeper, idx: int | None) -> tuple[int, str] | None:
     """When the item in a record was stored, and what it says."""
-    for text, sealed in await log.database.fetch("SELECT leaf, sealed FROM records WHERE idx = ?", idx):
-        leaf = scan.read_leaf(idx or 0, text)
-        if (payload := await log.open(leaf, sealed)) and (item := keeper.item(leaf, payload.frame)):
-            return leaf["time"], item.summary
-    return None
+    leaf, payload = await scan.record_at(log, idx)
+    return (leaf["time"], item.summary) if payload and (item := keeper.item(leaf, payload.frame)) else None
 
 
 async def _in_force(log: Log, namespace: Namespace, call: CallSummary) -> list[InForce]:
@@ -124,8 +121,8 @@ async def _in_force(log: Log, namespace: Namespace, call: CallSummary) -> list[I
         known = found.get(upstream)
         if known and (upstream != call.upstream or known.definition or call.tool not in known.tools):
             continue
-        [(text, sealed)] = await log.database.fetch("SELECT leaf, sealed FROM records WHERE idx = ?", idx)
-        if payload := await log.open(leaf := scan.read_leaf(idx, text), sealed):
+        leaf, payload = await scan.record_at(log, idx)
+        if payload:
             tools = payload.context["tools"]
             known = found.setdefault(upstream, InForce(upstream, iso_time(leaf["time"]), tools))
             # The frame that showed the last change may be another page of the list.

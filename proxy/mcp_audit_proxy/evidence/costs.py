@@ -27,6 +27,12 @@ async def usage_of_calls(log: Log, call_ids: Collection[str]) -> dict[str, dict[
     return {call: _usage(*used.get(call, ())) for call in call_ids}
 
 
+async def usage_since(log: Log, only: Namespace | None, since_us: int) -> dict[str, Any]:
+    query = f"SELECT {_SUMS} FROM model_calls WHERE at >= ? {'AND ns = ?' * bool(only)}"
+    [sums] = await log.database.fetch(query, since_us, *([only.id] if only else []))
+    return _usage(*sums)
+
+
 async def cost_summary(log: Log, namespace: Namespace, wanted: CallFilter) -> dict[str, Any]:
     """The newest sessions, and totals over all."""
     await index.catch_up(log.database)
@@ -70,6 +76,5 @@ async def cost_summary(log: Log, namespace: Namespace, wanted: CallFilter) -> di
 
 async def _label_at(log: Log, idx: int) -> str | None:
     """That of a session which was named only in a tool's arguments."""
-    [(text, sealed)] = await log.database.fetch("SELECT leaf, sealed FROM records WHERE idx = ?", idx)
-    payload = await log.open(scan.read_leaf(idx, text), sealed)
+    _, payload = await scan.record_at(log, idx)
     return mask_name(label) if payload and (label := payload.context.get("session")) else None

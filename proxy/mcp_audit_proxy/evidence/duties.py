@@ -38,10 +38,14 @@ class Duties:
             from mcp_audit_proxy.evidence import anchors
 
             self._anchors = anchors.Anchors(log, settings.anchors)
-        if settings.retention_days and settings.retention_days < retention.SIX_MONTHS:
-            logger.warning(f"retention_days is {settings.retention_days:g}: {retention.TOO_SHORT}")
+
+    @property
+    def anchor_names(self) -> list[str]:
+        return [one.name for one in self._anchors.targets] if self._anchors else []
 
     def start(self) -> None:
+        if (days := self._settings.retention_days) and days < retention.SIX_MONTHS:
+            logger.warning(f"retention_days is {days:g}: {retention.TOO_SHORT}")
         if self._anchors:
             self._tasks.spawn(self._repeat("anchors", self._settings.anchors.every_seconds, self._anchor))
         if self._settings.retention_days:

@@ -30,6 +30,15 @@ _PATTERNS = [
 _NUMBER = re.compile(r'(?i)((?:pass(?:word|wd|code)|secret)"\s*:\s*)\d++(?=\s*[,}])')
 
 
+# Masking must see the whole of a credential that begins within the part shown.
+BEYOND = 4000
+
+
+def mask_start(text: str, length: int) -> str:
+    """The first `length` characters, masked, in a time that does not depend on the rest."""
+    return mask(text[: length + BEYOND])[:length]
+
+
 @functools.lru_cache(maxsize=4096)
 def mask_name(text: str) -> str:
     """For short texts that come up again and again."""

@@ -9,6 +9,7 @@ from mcp_audit_proxy.errors import Tampered
 from mcp_audit_proxy.ledger.head import LEAF_MAC
 from mcp_audit_proxy.ledger.log import Log
 from mcp_audit_proxy.ledger.merkle import leaf_hash
+from mcp_audit_proxy.ledger.record import Payload
 from mcp_audit_proxy.plugin import Reader
 from mcp_audit_proxy.store import index
 
@@ -53,6 +54,13 @@ def read_leaf(idx: int, text: object) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         pass
     raise Tampered("it is not a valid leaf", idx, "run `mcp-audit-proxy verify`")
+
+
+async def record_at(log: Log, idx: int | None) -> tuple[dict[str, Any], Payload | None]:
+    """A record's leaf, and its payload unless that was erased. Of a record that does not exist, neither."""
+    for text, sealed in await log.database.fetch("SELECT leaf, sealed FROM records WHERE idx = ?", idx):
+        return (leaf := read_leaf(idx or 0, text)), await log.open(leaf, sealed)
+    return {}, None
 
 
 def in_parts(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:

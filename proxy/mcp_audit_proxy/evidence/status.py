@@ -23,7 +23,6 @@ class Status:
     records: int
     outside_records: int | None
     """How many records the checkpoint outside the database covers."""
-    calls: dict[str, int]
     namespaces: int
     tokens: dict[str, int]
     free_bytes: int | None
@@ -56,13 +55,16 @@ async def anchor_lags(log: Log, size: int, troubles: Mapping[str, str], expected
     return lags
 
 
+async def calls_by_outcome(log: Log) -> dict[str, int]:
+    query = "SELECT outcome, count(*) FROM calls WHERE +idx < ? GROUP BY outcome"
+    return dict(await log.database.fetch(query, await indexed_size(log)))
+
+
 async def status(log: Log, anchors: Iterable[str] = ()) -> Status:
     """Raises Tampered if the stored head is forged or rolled back."""
     outside = log.outside.peek()
     checkpoint = await proofs.sound_checkpoint(log.database, log.keys, log.outside)
     living = await living_writers(log.database, log.namespaces.system)
-    query = "SELECT outcome, count(*) FROM calls WHERE +idx < ? GROUP BY outcome"
-    calls = dict(await log.database.fetch(query, await indexed_size(log)))
     [(namespaces,)] = await log.database.fetch("SELECT count(*) FROM namespaces WHERE id <> ''")
     troubles = {name: why for said in living.values() for name, why in said.get("troubles", {}).items()}
     return Status(
@@ -70,7 +72,6 @@ async def status(log: Log, anchors: Iterable[str] = ()) -> Status:
         key=str(checkpoint.key),
         records=checkpoint.size,
         outside_records=outside.size if outside else None,
-        calls=calls,
         namespaces=namespaces,
         tokens=dict(Counter(token.state for token in await list_tokens(log))),
         free_bytes=log.database.free_bytes(),

@@ -1,10 +1,10 @@
 """One session in order: its calls with the start of what went in and came out, and what people did about them."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 from mcp_audit_proxy.evidence import scan
-from mcp_audit_proxy.evidence.calls import CallFilter, CallSummary, indexed_size, newest_calls
+from mcp_audit_proxy.evidence.calls import CallFilter, CallSummary, among, indexed_size, newest_calls
 from mcp_audit_proxy.evidence.events import Event, list_events
 from mcp_audit_proxy.evidence.gist import gist
 from mcp_audit_proxy.ledger.log import Log
@@ -22,24 +22,28 @@ class Step:
     received: str | None = None
     event: Event | None = None
 
+    @property
+    def index(self) -> int:
+        return self.call.index if self.call else self.event.index if self.event else 0
 
-async def timeline(log: Log, session: str, namespace: str | None) -> AsyncIterator[Step]:
+
+async def timeline(log: Log, session: str, namespace: str | None, start: int = 0) -> AsyncGenerator[Step, None]:
+    """From the record `start` on."""
     events = await list_events(log, None if namespace is None else await log.namespaces.named(namespace))
-    about = {event.about for event in events}
-    own: set[str | None] = set()
+    wanted, size = CallFilter(namespace, session=session), await indexed_size(log)
+    own: set[str | None] = {*await (await among(log, wanted, size))([one.about for one in events if one.about])}
 
     def due(before: float) -> list[Step]:
         steps = []
         while events and events[0].index < before:
             if (event := events.pop(0)).session == session or event.about in own:
                 own.add(event.id)
-                steps.append(Step(event=event))
+                steps += [Step(event=event)] * (event.index >= start)
         return steps
 
-    async for call in newest_calls(log, CallFilter(namespace, session=session), 0, await indexed_size(log)):
+    async for call in newest_calls(log, wanted, 0, size, start):
         for step in due(call.index):
             yield step
-        own |= about & {call.call_id}
         step = Step(call)
         for idx, text, sealed in await log.database.fetch(_OF_CALL, call.call_id):
             payload = await log.open(leaf := scan.read_leaf(idx, text), sealed)

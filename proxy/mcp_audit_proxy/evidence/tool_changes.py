@@ -1,8 +1,10 @@
 """How upstreams' tools and instructions have changed, read back from the records of their definitions."""
 
+import difflib
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from mcp_audit_proxy.evidence import scan
@@ -15,7 +17,7 @@ from mcp_audit_proxy.times import iso_time
 INSTRUCTIONS = "(instructions)"
 _RECORDS = f"""
     SELECT idx, leaf, {scan.SMALL_SEALED} FROM entries e JOIN records USING (idx)
-    WHERE e.idx >= ? AND e.call IS NULL AND e.kind = 'definitions'
+    WHERE +e.idx >= ? AND e.call IS NULL AND e.kind = 'definitions'
 """
 
 
@@ -41,8 +43,8 @@ async def tool_changes(log: Log, upstream: str | None, namespace: str | None) ->
     latest: dict[tuple[str, str], dict[str, ToolChange]] = {}
     listed: set[str] = set()
     newest: dict[tuple[str, str], ToolChange] = {}
-    async for leaf, name, context, frame in _records(log):
-        if upstream not in (None, leaf["upstream"]) or namespace not in (None, name):
+    async for leaf, name, context, frame in _records(log, namespace):
+        if upstream not in (None, leaf["upstream"]):
             continue
         seen = latest.setdefault((name, leaf["upstream"]), {})
         digests = context["tools"] | ({INSTRUCTIONS: context["instructions"]} if context["instructions"] else {})
@@ -79,13 +81,23 @@ async def tool_changes(log: Log, upstream: str | None, namespace: str | None) ->
     return list(changes.values())
 
 
-async def _records(log: Log) -> AsyncIterator[tuple[dict[str, Any], str, dict[str, Any], Mapping[str, Any]]]:
-    async for page in scan.pages(log.database, _RECORDS, 0):
+async def _records(
+    log: Log, namespace: str | None
+) -> AsyncIterator[tuple[dict[str, Any], str, dict[str, Any], Mapping[str, Any]]]:
+    if namespace is not None and not (only := await log.namespaces.find(namespace)):
+        return
+    query, params = (_RECORDS, []) if namespace is None or not only else (f"{_RECORDS} AND e.ns = ?", [only.id])
+    async for page in scan.pages(log.database, query, 0, *params):
         async for rows in scan.with_payloads(log.database, page):
             for idx, text, sealed, _ in rows:
                 if payload := await log.open(leaf := scan.read_leaf(idx, text), sealed):
                     context = payload.context
                     yield leaf, context["namespace"], context, frames.parse(payload.frame).result
+
+
+def difference(before: str, after: str) -> Iterator[str]:
+    """The lines of a unified diff, without its heading."""
+    return islice(difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=2), 2, None)
 
 
 def render_tool(result: Mapping[str, Any], tool: str) -> str:

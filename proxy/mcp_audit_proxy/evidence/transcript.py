@@ -2,19 +2,23 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+import msgspec
 
 from mcp_audit_proxy.errors import ProxyError, Tampered
 from mcp_audit_proxy.evidence import scan
 from mcp_audit_proxy.evidence.calls import CallSummary, call_at
 from mcp_audit_proxy.evidence.chain import proven_cover
-from mcp_audit_proxy.evidence.masking import mask
+from mcp_audit_proxy.evidence.masking import mask_start
 from mcp_audit_proxy.ledger import proofs
 from mcp_audit_proxy.ledger.checkpoint import Checkpoint
 from mcp_audit_proxy.ledger.coverage import UNCOVERED
 from mcp_audit_proxy.ledger.log import Log
 from mcp_audit_proxy.ledger.record import Payload, Record, erased_by, members
+from mcp_audit_proxy.protocol import frames, splice
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,23 @@ class ShownRecord:
     """JSON text, as is `frame` unless it was malformed."""
     frame: str
     erased_by: int | None
+
+    @property
+    def notes(self) -> Mapping[str, Any]:
+        """The context, read; nothing if it was cut."""
+        with suppress(ValueError):
+            return frames.fields(frames.load(self.context.encode()))
+        return {}
+
+    @property
+    def edits(self) -> str | None:
+        return splice.member(self.context.encode(), "edits").decode() if "edits" in self.notes else None
+
+    @property
+    def pretty_frame(self) -> str:
+        with suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.format(self.frame)
+        return self.frame
 
 
 class ProvenRecord(NamedTuple):
@@ -68,13 +89,22 @@ async def proven_records(log: Log, call_id: str) -> tuple[list[ProvenRecord], Ch
     return records, checkpoint
 
 
-async def transcript(log: Log, call_id: str, reveal_to: Mapping[str, Any] | None) -> Transcript:
-    """Credentials are masked unless `reveal_to` says who is looking, which is recorded before they are returned."""
-    hide = mask if reveal_to is None else str
+async def transcript(
+    log: Log, call_id: str, reveal_to: Mapping[str, Any] | None, max_length: int = 1 << 62
+) -> Transcript:
+    """Credentials are masked unless `reveal_to` says who is looking, which is recorded before they are returned.
+
+    Each context and frame is cut at `max_length` characters.
+    """
+
+    def shown(part: bytes) -> str:
+        text = part.decode(errors="replace")
+        return mask_start(text, max_length) if reveal_to is None else text[:max_length]
+
     proven, checkpoint = await proven_records(log, call_id)
     records = []
     for leaf, payload, erasure in proven:
-        context, frame = (hide(part.decode(errors="replace")) for part in payload or (b"{}", b""))
+        context, frame = map(shown, payload or (b"{}", b""))
         records.append(ShownRecord(leaf, context, frame, erasure))
     if not records or not (call := await call_at(log, records[0].leaf["index"])):
         raise ProxyError("no call has that id")

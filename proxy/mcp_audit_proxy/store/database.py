@@ -94,7 +94,7 @@ class Database(Reader, Protocol):
         """Commit durably in one round trip, unless `guard` changes no row: then nothing is changed."""
 
     async def commit_index(self, guard: Statement, statements: Sequence[Statement]) -> bool:
-        """As `commit_if`, for the tables of `index.py` alone. It neither takes the write lock nor syncs."""
+        """As `commit_if`, for the tables of `derived.py` alone. It neither takes the write lock nor syncs."""
 
     async def purge(self) -> bool:
         """See to it that nothing deleted is left in the database's files. Return False if it has no way to."""

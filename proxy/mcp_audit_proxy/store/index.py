@@ -1,17 +1,10 @@
-"""The query index says nothing that the leaves do not, so it can be thrown away and made again.
+"""The query index: `entries` has a row for each record, and `calls` one for each call."""
 
-`entries` has a row for each record and `calls` one for each call. The database computes both
-from the leaves, many records at a time and beside the writer, so that no call waits for their
-B-trees. A reader that finds them behind brings them up to date first.
-"""
-
-from mcp_audit_proxy.errors import StoreError
 from mcp_audit_proxy.plugin import Reader
 from mcp_audit_proxy.store.database import Database, Statement
+from mcp_audit_proxy.store.derived import Derived
 
-TABLES = (
-    "CREATE TABLE indexed (size BIGINT NOT NULL, last_mac {blob})",
-    "INSERT INTO indexed VALUES (0, NULL)",
+_DEFINITIONS = (
     "CREATE TABLE entries (idx {row_key}, kind TEXT NOT NULL, ns TEXT NOT NULL, call TEXT, outcome TEXT, task TEXT)",
     "CREATE INDEX entries_task ON entries (task) WHERE task IS NOT NULL",
     "CREATE INDEX entries_ns ON entries (ns {in_order})",
@@ -27,11 +20,6 @@ TABLES = (
     ),
 )
 
-NAMES = ("indexed", "entries", "calls")
-
-_STEP = 8192
-_MARK = "UPDATE indexed SET size = ?, last_mac = (SELECT mac FROM records WHERE idx = ?)"
-_MARKED = "idx = size - 1 AND mac = last_mac"
 
 _ENTRIES = """
     SELECT idx, fields ->> 'kind' AS kind, fields ->> 'ns' AS ns,
@@ -64,35 +52,21 @@ _COLUMNS = {
 }
 
 
-async def extent(reader: Reader) -> tuple[int, int]:
-    """How many records are indexed, and how many there are. An index of some other log counts as empty."""
-    [row] = await reader.fetch(
-        f"""SELECT (SELECT COALESCE(max(size), 0) FROM indexed JOIN records ON {_MARKED}),
-                  (SELECT COALESCE(max(idx) + 1, 0) FROM records)"""
-    )
-    return row[0], row[1]
+def _step(start: int, end: int) -> list[Statement]:
+    return [
+        (f"INSERT INTO entries {_ENTRIES}", (start, end)),
+        (f"INSERT INTO calls {_CALLS}", (start, end)),
+        (_CLOSE_EARLIER_CALLS, (start, end, start)),
+    ]
+
+
+INDEX = Derived("indexed", ["entries", "calls"], _DEFINITIONS, _step)
+extent = INDEX.extent
 
 
 async def catch_up(database: Database) -> None:
     """Index every record that was committed before this call."""
-    start, size = await extent(database)
-    while start < size:
-        end = min(size, start + _STEP)
-        statements: list[Statement] = [
-            (f"INSERT INTO entries {_ENTRIES}", (start, end)),
-            (f"INSERT INTO calls {_CALLS}", (start, end)),
-            (_CLOSE_EARLIER_CALLS, (start, end, start)),
-        ]
-        if start:
-            guard: Statement = (f"{_MARK} WHERE size = ?", (end, end - 1, start))
-        else:
-            guard = (f"{_MARK} WHERE NOT EXISTS (SELECT 1 FROM records WHERE {_MARKED})", (end, end - 1))
-            statements[:0] = [("DELETE FROM entries", ()), ("DELETE FROM calls", ())]
-        await database.commit_index(guard, statements)
-        # Another process may have got there first.
-        if (moved := (await extent(database))[0]) == start:
-            raise StoreError("the query index cannot be brought up to date", "run `mcp-audit-proxy verify`")
-        start = moved
+    await INDEX.extend(database, *await extent(database))
 
 
 async def first_mismatch(reader: Reader, size: int) -> tuple[str, int] | None:

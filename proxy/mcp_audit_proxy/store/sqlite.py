@@ -17,7 +17,7 @@ import apsw
 import orjson
 
 from mcp_audit_proxy.errors import StoreError
-from mcp_audit_proxy.store import index
+from mcp_audit_proxy.store.activity import ALL_DERIVED
 from mcp_audit_proxy.store.database import Rejected, Rows, Snapshot, Statement, Write, Writer
 from mcp_audit_proxy.store.pool import Pool
 
@@ -178,8 +178,12 @@ def _require_transaction(db: apsw.Connection) -> None:
 
 
 def _prepare_index(db: apsw.Connection) -> None:
-    if not _fetch(db, "SELECT 1 FROM main.sqlite_schema LIMIT 1"):
-        _fetch(db, f"PRAGMA main.journal_mode = WAL; BEGIN; {'; '.join(index.TABLES)}; COMMIT")
+    existing = [name for (name,) in _fetch(db, "SELECT name FROM main.sqlite_schema")]
+    if missing := [sql for derived in ALL_DERIVED for sql in derived.creation(existing)]:
+        # Another process may be doing the same.
+        with suppress(apsw.SQLError):
+            _fetch(db, f"PRAGMA main.journal_mode = WAL; BEGIN; {'; '.join(missing)}; COMMIT")
+        _roll_back(db)
 
 
 def _copy_back(db: apsw.Connection) -> None:
@@ -315,7 +319,7 @@ class SqliteDatabase:
 
     async def damage(self) -> str | None:
         hiding = "SELECT name FROM main.sqlite_schema WHERE lower(name) {one_of}"
-        for (name,) in await self.fetch(hiding, list(index.NAMES)):
+        for (name,) in await self.fetch(hiding, [name for derived in ALL_DERIVED for name in derived.names]):
             return f'"{name}" hides a table of the query index'
         [(verdict,)] = await self.fetch("PRAGMA integrity_check(1)")
         return None if verdict == "ok" else str(verdict)

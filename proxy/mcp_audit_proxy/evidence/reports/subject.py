@@ -103,8 +103,7 @@ async def _mentions(traces: Traces) -> list[Mention]:
 
 async def _excerpt(traces: Traces, idx: int) -> tuple[bool, str] | None:
     """Whether the client sent it, and what stands around the name."""
-    [(text, sealed)] = await traces.log.database.fetch("SELECT leaf, sealed FROM records WHERE idx = ?", idx)
-    payload = await traces.log.open(leaf := scan.read_leaf(idx, text), sealed)
+    leaf, payload = await scan.record_at(traces.log, idx)
     if not payload or not traces.needle or not traces.needle.is_in(payload.frame):
         return None
     frame = payload.frame

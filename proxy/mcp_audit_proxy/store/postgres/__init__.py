@@ -9,7 +9,7 @@ import structlog
 
 from mcp_audit_proxy.errors import StoreError
 from mcp_audit_proxy.settings import Settings
-from mcp_audit_proxy.store import index
+from mcp_audit_proxy.store.activity import ALL_DERIVED
 from mcp_audit_proxy.store.database import Rejected, Rows, Snapshot, Statement, Writer
 from mcp_audit_proxy.store.pool import Pool
 from mcp_audit_proxy.store.postgres import board
@@ -122,7 +122,7 @@ class PostgresDatabase:
             SELECT c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
             WHERE n.nspname = ? AND (c.relrowsecurity OR c.relhasrules) AND c.relname {one_of}
         """
-        for (name,) in await self.fetch(query, self._schema, [*await self.tables(), *index.NAMES]):
+        for (name,) in await self.fetch(query, self._schema, list(await self.tables())):
             return f'"{name}" has rules or row security, by which it could show each reader something else'
         return None
 
@@ -138,5 +138,6 @@ class PostgresDatabase:
 
 def _derived_tables(tables: set[str]) -> list[Statement]:
     """What holds nothing that the log does not, and so is made again when it is missing."""
-    missing = [*(() if tables & set(index.NAMES) else index.TABLES), *(() if "board" in tables else board.TABLES)]
+    missing = [sql for derived in ALL_DERIVED for sql in derived.creation(tables)]
+    missing += () if "board" in tables else board.TABLES
     return [(sql, ()) for sql in (*missing, _HEAD_INDEX)] if missing else []

@@ -1,0 +1,102 @@
+"""Calls counted by the minute, hour and day, so that an overview costs the same however many there were.
+
+A call counts once: at the time of its first outcome, and with that outcome. Each is counted for its namespace and
+for the `scope` "", under each `dimension`:
+
+    outcome      the `name` is the outcome
+    speed        the number of digits in its microseconds, followed by the first of them
+    tool         the `owner` is the upstream, and the `name` the tool as the leaf has it, or ""
+    principal    the `owner` is the namespace's id
+"""
+
+from collections import Counter
+from typing import Any
+
+from mcp_audit_proxy.plugin import Reader
+from mcp_audit_proxy.store import index
+from mcp_audit_proxy.store.database import Database, Statement
+from mcp_audit_proxy.store.derived import STEP, Derived
+
+MINUTE_US = 60_000_000
+KEPT = {1: 90, 60: 8 * 24, 1440: 92}
+"""For each length of slot, in minutes, how many are kept behind the log's newest record."""
+FAILURES = ("tool_error", "error", "unknown")
+
+_KEY = "grain, slot, scope, dimension, owner, name"
+_MINUTE = f"CAST(%s ->> 'time' AS BIGINT) / {MINUTE_US}"
+_NEWEST = f"(SELECT {_MINUTE % '{leaf}'} FROM records WHERE idx = ?)"
+_GRAINS = " UNION ALL ".join(f"SELECT {grain} AS grain, {kept} AS kept" for grain, kept in KEPT.items())
+_DIMENSIONS = " UNION ALL ".join(f"SELECT '{name}' AS dimension" for name in ("outcome", "speed", "tool", "principal"))
+_DIGITS = "CAST(fields ->> 'duration' AS TEXT)"
+
+_ENDED = f"""
+    SELECT {_MINUTE % "fields"} AS at_minute, ns, outcome, fields ->> 'principal' AS principal,
+           fields ->> 'upstream' AS upstream, fields ->> 'tool' AS tool,
+           CAST(length({_DIGITS}) AS TEXT) || substr({_DIGITS}, 1, 1) AS speed, count(*) AS calls
+    FROM (
+        SELECT ns, outcome, {{leaf}} AS fields FROM entries e JOIN records USING (idx)
+        WHERE e.idx >= ? AND e.idx < ? AND outcome IS NOT NULL AND e.idx = (
+            SELECT min(+r.idx) FROM entries r WHERE r.call = e.call AND r.outcome IS NOT NULL) {{once}}) closings
+    GROUP BY 1, 2, 3, 4, 5, 6, 7
+"""
+_COUNTS = f"""
+    SELECT grain, at_minute / grain, CASE own WHEN 1 THEN ns ELSE '' END, dimension,
+           COALESCE(CASE dimension WHEN 'tool' THEN upstream WHEN 'principal' THEN ns END, ''),
+           COALESCE(CASE dimension WHEN 'outcome' THEN outcome WHEN 'speed' THEN speed WHEN 'tool' THEN tool
+                    ELSE principal END, ''),
+           CAST(sum(calls) AS BIGINT), CAST(sum(CASE WHEN outcome IN {FAILURES} THEN calls ELSE 0 END) AS BIGINT)
+    FROM ({_ENDED}) ended CROSS JOIN ({_GRAINS}) grains CROSS JOIN (SELECT 0 AS own UNION ALL SELECT 1) scopes
+         CROSS JOIN ({_DIMENSIONS}) dimensions
+    WHERE at_minute / grain >= {_NEWEST} / grain - kept
+          AND (dimension <> 'speed' OR (speed IS NOT NULL AND outcome <> 'denied'))
+    GROUP BY 1, 2, 3, 4, 5, 6
+"""
+_ADD = f"""
+    INSERT INTO activity {_COUNTS} ON CONFLICT ({_KEY})
+    DO UPDATE SET calls = activity.calls + excluded.calls, failures = activity.failures + excluded.failures
+"""
+_TABLE = f"""
+    CREATE TABLE activity (
+        grain BIGINT, slot BIGINT, scope TEXT, dimension TEXT, owner TEXT, name TEXT,
+        calls BIGINT NOT NULL, failures BIGINT NOT NULL, PRIMARY KEY ({_KEY})
+    ) {{clustered}}
+"""
+
+
+def _step(start: int, end: int) -> list[Statement]:
+    forget = f"DELETE FROM activity WHERE grain = %d AND slot < {_NEWEST} / %d - %d"
+    return [(_ADD, (start, end, end - 1)), *((forget % (g, g, kept), (end - 1,)) for g, kept in KEPT.items())]
+
+
+ACTIVITY = Derived("counted", ["activity"], [_TABLE], _step)
+ALL_DERIVED = (index.INDEX, ACTIVITY)
+
+
+async def catch_up(database: Database) -> None:
+    """Count every call that had ended before this."""
+    start, size = await ACTIVITY.extent(database)
+    if start < size:
+        await index.catch_up(database)
+        await ACTIVITY.extend(database, start, size)
+
+
+async def is_sound(reader: Reader, indexed: int) -> bool:
+    """Whether the table is what the leaves give. The first `indexed` records' index must be known to be right."""
+    size, _ = await ACTIVITY.extent(reader)
+    if size > indexed:
+        # The index is about to be made again, and there is nothing to compare with until it has been.
+        return True
+    due: Counter[Any] = Counter()
+
+    def add(rows: list[Any], sign: int) -> None:
+        for *key, calls, failures in rows:
+            due[*key, "calls"] += sign * calls
+            due[*key, "failures"] += sign * failures
+
+    for start in range(0, size, STEP):
+        add(await reader.fetch(_COUNTS, start, min(size, start + STEP), size - 1), 1)
+    try:
+        add(await reader.fetch("SELECT * FROM activity") if size else [], -1)
+    except TypeError:
+        return False
+    return not any(due.values())
