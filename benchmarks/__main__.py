@@ -4,7 +4,7 @@ import argparse
 
 import uvloop
 
-from benchmarks import desktop, guests, locomo, memory, moving_in, policy, relay, replicas, soak
+from benchmarks import console, desktop, guests, locomo, memory, moving_in, policy, relay, replicas, soak
 
 PARTS = {
     "stdio": relay.stdio,
@@ -15,6 +15,7 @@ PARTS = {
     "memory": memory.memory,
     "locomo": locomo.locomo,
     "replicas": replicas.replicas,
+    "console": console.console,
     "import": moving_in.moving_in,
     "soak": soak.soak,
 }

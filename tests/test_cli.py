@@ -210,5 +210,5 @@ def test_the_docs_links_lead_somewhere_and_their_json_is_valid():
         for example in re.findall(r"```json\n(.*?)```", text, re.DOTALL):
             assert json.loads(example), page
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path if path else page).read_text())
+            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path if path else page).read_text(errors="replace"))
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], page

@@ -33,6 +33,10 @@ async def caught(home):
     return found.value
 
 
+# Their rows belong to no one record, so other tests alter these.
+COUNTS = ("indexed", "counted", "activity")
+
+
 def restore(sample, home):
     copy_database(sample.home, home)
 
@@ -42,7 +46,7 @@ def tables(home):
     for file in FILES[: 1 if home.database_url else 2]:
         for table, columns in groupby(home.sql(COLUMNS[bool(home.database_url)], file=file), lambda row: row[0]):
             _, names, in_key = zip(*columns, strict=True)
-            if table not in ("writers", "credentials", "indexed", "board", "memory_vectors", "leases"):
+            if table not in ("writers", "credentials", "board", "memory_vectors", "leases", *COUNTS):
                 yield file, table, names, ", ".join(compress(names, in_key)) or names[0]
 
 

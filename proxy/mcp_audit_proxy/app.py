@@ -1,17 +1,18 @@
 """Builds the parts and hands them to each other."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
 import structlog
 
-from mcp_audit_proxy import __version__
+from mcp_audit_proxy import __version__, telemetry
 from mcp_audit_proxy.access.authenticator import Authenticator
 from mcp_audit_proxy.access.identity import DEFAULT_SCOPES, Identity, Standing
+from mcp_audit_proxy.access.tokens import new_secret
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.evidence.duties import Duties
 from mcp_audit_proxy.fronts.gateway_peer import GatewayPeer
@@ -24,12 +25,15 @@ from mcp_audit_proxy.ledger.record import Record, members
 from mcp_audit_proxy.plugin import Keeper, Plugin, Service
 from mcp_audit_proxy.roster import Roster, describe
 from mcp_audit_proxy.settings import HTTP_SOURCES, Settings
+from mcp_audit_proxy.store import activity
+from mcp_audit_proxy.tasks import Tasks
 from mcp_audit_proxy.upstreams.agent import AgentUpstream
 from mcp_audit_proxy.upstreams.builtin import BuiltinUpstream
 from mcp_audit_proxy.upstreams.plugin_context import Facilities, PluginHost
 
 if TYPE_CHECKING:
     from mcp_audit_proxy.fronts.http import HttpFront
+    from mcp_audit_proxy.fronts.operation import Operation
 
 logger = structlog.get_logger()
 
@@ -66,6 +70,7 @@ class _Core:
     gateway: Gateway
     roster: Roster
     duties: Duties
+    services: Mapping[str, Service]
     actor: Mapping[str, Any]
 
     async def record(self, kind: str, settings: Settings) -> None:
@@ -90,13 +95,16 @@ async def _start(
 
         await replay_notes(log, keepers())
     gateway = Gateway(log, settings.max_calls)
+    if spans := telemetry.spans_if_wanted("pipe" if local else "tcp"):
+        gateway.journal.on_call = spans.begin
+        stack.callback(spans.close)
     services = {plugin.name: plugin.open(settings) for plugin in load_plugins() if memory}
     duties = Duties(log, settings)
     if not local:
         from mcp_audit_proxy.evidence.audit_tools import AuditService
 
         services["audit"] = AuditService(log, keepers(), duties)
-    core = _Core(log, gateway, _roster(stack, settings, log, gateway, services, local=local), duties, actor)
+    core = _Core(log, gateway, _roster(stack, settings, log, gateway, services, local=local), duties, services, actor)
     async with AsyncExitStack() as unless_started:
         unless_started.push_async_callback(core.roster.close)
         core.roster.apply(settings)
@@ -152,7 +160,10 @@ class Server:
         served = {base + front.mcp_path + name: one.describe() for name, one in self._core.roster.endpoints.items()}
         served.setdefault(f"{base}/sse", "the same as the first, over HTTP+SSE")
         served |= {f"{base}/a2a": "consolidation, over A2A"} if self._core.roster.agent else {}
-        return served | ({f"{front.admin.base_url}/readyz": "readiness, beside /healthz"} if front.admin else {})
+        served |= {f"{(front.admin or front.listener).base_url}/ui": "the console"} if self._settings.console else {}
+        return served | (
+            {f"{front.admin.base_url}/readyz": "readiness, beside /healthz and /metrics"} if front.admin else {}
+        )
 
     async def reload(self, settings: Settings) -> None:
         """Raises ProxyError, and then the old settings stand."""
@@ -182,12 +193,10 @@ async def serving(settings: Settings, actor: Mapping[str, Any]) -> AsyncIterator
         authenticator = Authenticator(log, federation)
         stack.push_async_callback(authenticator.close)
 
-        def unready() -> str | None:
-            if gateway.capacity.draining:
-                return "draining"
-            return "calls cannot be recorded" if log.ledger.problem else None
-
-        front = HttpFront(settings, authenticator, gateway, roster.endpoints, lambda: roster.agent, unready)
+        if settings.console:
+            _keep_counting(stack, log)
+        operation = _operation(core, settings, authenticator)
+        front = HttpFront(settings, authenticator, gateway, roster.endpoints, lambda: roster.agent, operation)
         heartbeat = _heartbeat(
             stack, core, lambda: {"url": f"{front.listener.base_url}{front.mcp_path}", "upstreams": roster.status()}
         )
@@ -196,6 +205,76 @@ async def serving(settings: Settings, actor: Mapping[str, Any]) -> AsyncIterator
         await front.start()
         await heartbeat.beat()
         yield Server(core, front, settings)
+
+
+def _operation(core: _Core, settings: Settings, authenticator: Authenticator) -> "Operation":
+    from mcp_audit_proxy.fronts.operation import Handler, Operation
+
+    log, gateway = core.log, core.gateway
+
+    def unready() -> str | None:
+        if gateway.capacity.draining:
+            return "draining"
+        return "calls cannot be recorded" if log.ledger.problem else None
+
+    def metrics() -> Callable[[], Awaitable[bytes]]:
+        from mcp_audit_proxy.telemetry.metrics import Metrics
+
+        return Metrics(log, gateway, core.duties, core.roster.are_up).text
+
+    async def identify(secret: str) -> Identity | None:
+        if not (identity := await authenticator.identify(secret)):
+            gateway.tally.count("bad_token")
+        return identity
+
+    def console() -> Handler:
+        from mcp_audit_proxy.console.site import Console
+        from mcp_audit_proxy.console.visit import Parts
+
+        parts = Parts(log, keepers(), core.services, core.duties.anchor_names, lambda: bool(gateway.journal.open_calls))
+        return Console(parts, identify).handle
+
+    return Operation(settings, authenticator, gateway.tally, unready, metrics, console)
+
+
+def _keep_counting(stack: AsyncExitStack, log: Log) -> None:
+    """So that the console's overview has little to catch up on."""
+
+    async def count() -> None:
+        if not log.ledger.problem:
+            await activity.catch_up(log.database)
+
+    chores = Tasks()
+    chores.every(1, count)
+    stack.push_async_callback(chores.cancel)
+
+
+@asynccontextmanager
+async def showing(log: Log, settings: Settings, actor: Mapping[str, Any], port: int) -> AsyncIterator[str]:
+    """Serve the console alone, on loopback. Yield a link with which the operator signs in."""
+    from mcp_audit_proxy.console.site import Console
+    from mcp_audit_proxy.console.viewer import with_key
+    from mcp_audit_proxy.console.visit import Parts
+    from mcp_audit_proxy.fronts.guard import Guard
+    from mcp_audit_proxy.fronts.listener import Listener
+    from mcp_audit_proxy.fronts.operation import CONSOLE_PATH, serve_console
+
+    async with AsyncExitStack() as stack:
+        services = {plugin.name: plugin.open(settings) for plugin in load_plugins()}
+        authenticator, local = Authenticator(log, None), Settings()
+        closing: list[Service | Authenticator] = [authenticator, *services.values()]
+        for part in closing:
+            stack.push_async_callback(part.close)
+        key = new_secret()
+        operator = Identity(log.namespaces.system, actor["actor"], None, frozenset(["admin"]), Standing())
+        parts = Parts(log, keepers(), services, Duties(log, settings).anchor_names)
+        console = Console(parts, with_key(key, operator, authenticator.identify))
+        listener = Listener(local, port, partial(serve_console, console.handle, Guard(local)))
+        stack.push_async_callback(listener.close)
+        await listener.start()
+        _keep_counting(stack, log)
+        # A browser sends no server what follows the #.
+        yield f"{listener.base_url}{CONSOLE_PATH}/#key={key}"
 
 
 @asynccontextmanager

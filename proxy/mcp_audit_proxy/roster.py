@@ -114,9 +114,17 @@ class Roster:
 
     def status(self) -> dict[str, Mapping[str, str]]:
         return {
-            name: {"target": describe(one), "state": "primary" if one.primary else self.health[name]}
+            name: {"target": describe(one), "state": self._state(name)}
             for name, one in self._settings.upstreams.items()
         }
+
+    def are_up(self) -> dict[Upstream, bool]:
+        return {one: not self._state(name).startswith("down") for name, one in self._upstreams.items()}
+
+    def _state(self, name: str) -> str:
+        if not self._settings.upstreams[name].primary:
+            return self.health[name]
+        return f"down: {trouble}" if (trouble := self._upstreams[name].trouble) else "primary"
 
     async def close(self) -> None:
         await self._tasks.cancel()

@@ -214,6 +214,7 @@ class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
     admin_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
+    console: bool = True
     mcp_path: str = "/mcp"
     pass_paths: list[str] = []
     public_url: str | None = None

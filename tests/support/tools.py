@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent.parent
 TOOLS = ROOT / ".tools"
-_FOLDERS = ("node/bin", "npm/node_modules/.bin", "postgres/bin", "minio/bin")
+_FOLDERS = ("node/bin", "npm/node_modules/.bin", "postgres/bin", "minio/bin", "kubernetes/bin")
 PATH = os.pathsep.join([*(str(TOOLS / folder) for folder in _FOLDERS), os.environ["PATH"]])
 
 

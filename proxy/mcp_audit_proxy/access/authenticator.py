@@ -102,7 +102,8 @@ class Authenticator:
             *self._delegated.values(),
             *(self._federation.identities() if self._federation else ()),
         ]
-        gone = await self._log.namespaces.missing({identity.namespace.id for identity in known})
+        namespaces = self._log.namespaces
+        gone = await namespaces.missing({*namespaces.remembered, *(identity.namespace.id for identity in known)})
         for identity in known:
             identity.standing.revoked |= identity.tenant.id in gone
         self._known = {secret: one for secret, one in self._known.items() if one.namespace.id not in gone}

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from mcp_audit_proxy.ledger.cipher import Namespace
 
-SCOPES = ("call", "memory", "audit", "erase", "admin")
+SCOPES = ("call", "memory", "audit", "erase", "admin", "metrics")
 DEFAULT_SCOPES = ("call", "memory")
 
 
@@ -19,6 +19,13 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     delegate: bool = False
     authority_percent: int = 100
     """The most authority that its memories and facts can have. A leaf holds only integers."""
+
+    @property
+    def summary(self) -> str | None:
+        named = {"tools": self.tools, "upstreams": self.upstreams}
+        limited = [f"{name} {','.join(patterns)}" for name, patterns in named.items() if patterns]
+        limited += [f"authority {self.authority_percent / 100:g}"] * (self.authority_percent < 100)
+        return "; ".join([*limited, *["delegate"] * self.delegate]) or None
 
 
 class Standing(Struct):

@@ -18,11 +18,13 @@ class Tally:
         self._log = log
         self._counts: dict[Namespace, Counter[str]] = defaultdict(Counter)
         self._not_before: dict[str, float] = {}
+        self.totals: Counter[str] = Counter()
         self._chores = Tasks()
         self._chores.every(0.5, self._record_what_is_due)
 
     def count(self, reason: str, namespace: Namespace | None = None) -> None:
         self._counts[namespace or self._log.namespaces.system][reason] += 1
+        self.totals[reason] += 1
 
     async def close(self) -> None:
         await self._chores.cancel()

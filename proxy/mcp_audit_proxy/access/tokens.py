@@ -40,6 +40,10 @@ class Token:
         return "expired" if self.expires_us is not None and self.expires_us <= time.time() * 1e6 else "active"
 
 
+def new_secret() -> str:
+    return TOKEN_PREFIX + secrets.token_urlsafe(32)
+
+
 def token_hash(secret: str) -> str:
     return sha256(secret.encode(errors="replace")).hexdigest()
 
@@ -54,7 +58,7 @@ async def create_token(
     terms: Terms = _NO_TERMS,
 ) -> tuple[Token, str]:
     """Return the token and its secret, which cannot be had again."""
-    secret = TOKEN_PREFIX + secrets.token_urlsafe(32)
+    secret = new_secret()
     return await add_token(log, token_hash(secret), namespace, name, scopes, expires_us, actor, terms), secret
 
 

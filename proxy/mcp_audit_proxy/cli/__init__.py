@@ -15,7 +15,7 @@ from mcp_audit_proxy.errors import ProxyError
 # Each is imported only when it runs, so that no command waits for another's libraries.
 _COMMANDS = (
     *("demo", "serve", "wrap", "connect", "install", "uninstall", "login", "token", "status", "tools", "call"),
-    *("log", "show", "timeline", "definitions", "approve", "key", "checkpoint", "export", "verify"),
+    *("ui", "log", "show", "timeline", "definitions", "approve", "key", "checkpoint", "export", "verify"),
     *(
         "anchor",
         "receipt",

@@ -14,6 +14,7 @@ from mcp_audit_proxy.cli.common import actor, configure, run
 from mcp_audit_proxy.cli.display import shorten
 from mcp_audit_proxy.cli.log import call_table, print_calls
 from mcp_audit_proxy.cli.session import all_tools, client_for
+from mcp_audit_proxy.cli.ui import serve_console
 from mcp_audit_proxy.cli.verdicts import print_tampering, print_verdict
 from mcp_audit_proxy.cli.verify import verify_store
 from mcp_audit_proxy.errors import ProxyError, Tampered
@@ -36,12 +37,18 @@ _HIDE_THE_REFUND = """
 
 
 @click.command()
-def demo() -> None:
+@click.option("--ui", is_flag=True, help="Then leave the web console running on its data.")
+def demo(ui: bool) -> None:
     """Audit a sample server in a temporary folder, then catch an edit to the log."""
     with tempfile.TemporaryDirectory(prefix="mcp-audit-demo-") as folder:
         target = {"command": sys.executable, "args": ["-m", f"{__package__}.demo_server"]}
         upstreams = configure(("main", target), log_level="error").upstreams
-        run(_demo(Settings(home=Path(folder, "home"), port=0, upstreams=upstreams)))
+        run(_demo(settings := Settings(home=Path(folder, "home"), port=0, upstreams=upstreams)))
+        if ui:
+            _step("7. mcp-audit-proxy ui")
+            run(serve_console(settings, 0))
+        else:
+            _step("Next: add --ui to see this in the console, or run mcp-audit-proxy serve -- COMMAND")
 
 
 async def _demo(settings: Settings) -> None:
@@ -76,7 +83,6 @@ async def _demo(settings: Settings) -> None:
         print_tampering(error)
     else:
         raise ProxyError("the edit was not caught")
-    _step("Next: mcp-audit-proxy serve -- COMMAND, with a server of your own")
 
 
 def _step(title: str) -> None:

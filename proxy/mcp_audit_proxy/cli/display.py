@@ -1,17 +1,16 @@
 """Tables and progress bars."""
 
-import difflib
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from itertools import islice
 from typing import TypeVar
 
 import click
 
 from mcp_audit_proxy.cli.common import print_json, printable
+from mcp_audit_proxy.evidence.tool_changes import difference
 
 T = TypeVar("T")
 
@@ -85,7 +84,7 @@ def room_after(used: int) -> int:
 
 
 def print_difference(before: str, after: str) -> None:
-    for line in islice(difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=2), 2, None):
+    for line in difference(before, after):
         click.secho(printable(line.expandtabs()), fg={"+": "green", "-": "red"}.get(line[:1]))
 
 

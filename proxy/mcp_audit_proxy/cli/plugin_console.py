@@ -17,7 +17,7 @@ from mcp_audit_proxy.ledger.log import namespace_named
 from mcp_audit_proxy.ledger.record import Payload
 from mcp_audit_proxy.plugin import Context, Plugin, ToolError
 from mcp_audit_proxy.settings import Settings
-from mcp_audit_proxy.upstreams.plugin_context import PluginContext, arguments_for
+from mcp_audit_proxy.upstreams.plugin_context import PluginContext, run_tool
 
 T = TypeVar("T")
 
@@ -47,8 +47,7 @@ class PluginConsole:
         async def work(settings: Settings, context: Context) -> Mapping[str, Any]:
             service = self._plugin.open(settings)
             try:
-                [found] = [one for one in service.tools if one.name == tool]
-                return await found.run(context, arguments_for(found, dict(arguments)))
+                return await run_tool(service, context, tool, arguments)
             finally:
                 await service.close()
 

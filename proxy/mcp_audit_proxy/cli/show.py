@@ -1,8 +1,6 @@
-from contextlib import suppress
 from dataclasses import asdict
 
 import click
-import msgspec
 import orjson
 
 from mcp_audit_proxy import app
@@ -11,7 +9,7 @@ from mcp_audit_proxy.cli.display import Table, print_fields, room_after, short_t
 from mcp_audit_proxy.cli.reading import reading
 from mcp_audit_proxy.evidence.context import CallContext, context_of
 from mcp_audit_proxy.evidence.transcript import ShownRecord, Transcript, find_call, transcript
-from mcp_audit_proxy.protocol import frames, splice
+from mcp_audit_proxy.protocol import splice
 from mcp_audit_proxy.times import iso_time
 
 
@@ -78,19 +76,15 @@ def _fragment(text: str) -> orjson.Fragment:
 
 
 def _print_record(record: ShownRecord) -> None:
-    leaf, context = record.leaf, frames.load(record.context.encode())
+    leaf, context = record.leaf, record.notes
     notes = [leaf["kind"], leaf.get("from") and f"from the {leaf['from']}", leaf.get("outcome"), context.get("reason")]
     notes += [leaf.get("withheld") and "withheld from the client", iso_time(leaf["time"])]
     click.secho(printable(f"record {leaf['index']}: {', '.join(filter(None, notes))}").join(["\n", ""]), bold=True)
-    text = record.frame
-    with suppress(msgspec.DecodeError, RecursionError):
-        text = msgspec.json.format(text)
-    if text:
+    if text := record.pretty_frame:
         click.echo("\n".join(map(printable, text.split("\n"))))
     if record.erased_by is not None:
         click.echo(f"its payload was erased; see record {record.erased_by}")
     if context.get("frame_sha256"):
         click.echo(f"only the frame's SHA-256 is kept: {context['frame_sha256']}")
-    if "edits" in context:
-        edits = splice.member(record.context.encode(), "edits").decode()
+    if edits := record.edits:
         click.secho(f"set by the proxy: {printable(edits)}", dim=True)

@@ -6,6 +6,7 @@ from mcp_audit_proxy.cli.common import configure, json_option, print_json, run
 from mcp_audit_proxy.cli.display import print_fields, span
 from mcp_audit_proxy.cli.reading import reading
 from mcp_audit_proxy.evidence import status as evidence
+from mcp_audit_proxy.evidence.duties import Duties
 
 
 @click.command()
@@ -14,17 +15,13 @@ def status(as_json: bool) -> None:
     """Show the state of the log, and the proxies that are writing to it."""
     settings = configure()
 
-    async def work() -> evidence.Status:
+    async def work() -> tuple[evidence.Status, dict[str, int]]:
         async with reading(settings) as log:
-            if not settings.anchors.configured:
-                return await evidence.status(log)
-            from mcp_audit_proxy.evidence.anchors import Anchors
+            return await evidence.status(log, Duties(log, settings).anchor_names), await evidence.calls_by_outcome(log)
 
-            return await evidence.status(log, [one.name for one in Anchors(log, settings.anchors).targets])
-
-    found = run(work())
+    found, calls = run(work())
     if as_json:
-        print_json({"home": str(settings.home), **asdict(found)})
+        print_json({"home": str(settings.home), **asdict(found), "calls": calls})
         return
     outside = "none" if found.outside_records is None else f"covers {found.outside_records:,} records"
     fields: list[tuple[str, object]] = [
@@ -37,7 +34,7 @@ def status(as_json: bool) -> None:
         ("legal holds", found.holds or None),
         ("incidents", _counts(found.incidents) if found.incidents else None),
         ("retention", found.retention_trouble and f"failing: {found.retention_trouble}"),
-        ("calls", _counts(found.calls)),
+        ("calls", _counts(calls)),
         ("namespaces", found.namespaces),
         ("tokens", _counts(found.tokens)),
         ("free disk", None if found.free_bytes is None else f"{found.free_bytes / 1e9:,.1f} GB"),

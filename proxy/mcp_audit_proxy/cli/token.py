@@ -74,25 +74,13 @@ def list_(as_json: bool) -> None:
                 return await list_tokens(log)
         return []
 
-    tokens = [_describe(one) for one in run(work())]
+    tokens = run(work())
     if as_json:
         for one in tokens:
-            print_json(one)
+            print_json(_describe(one))
     elif tokens:
-        rows = [
-            (
-                t["id"],
-                t["namespace"],
-                t["name"],
-                ",".join(t["scopes"]),
-                t["created"][:10],
-                t["expires"],
-                t["state"],
-                _terms(t),
-            )
-            for t in tokens
-        ]
-        Table("ID", "NAMESPACE", "NAME", "SCOPES", "CREATED", "EXPIRES", "STATE", "TERMS", coloured="STATE").print(rows)
+        headings = ("ID", "NAMESPACE", "NAME", "SCOPES", "CREATED", "EXPIRES", "STATE", "TERMS")
+        Table(*headings, coloured="STATE").print([_row(one) for one in tokens])
     else:
         click.echo("no tokens yet; run `mcp-audit-proxy token create NAMESPACE`", err=True)
 
@@ -119,10 +107,10 @@ def _words(given: tuple[str, ...], option: str) -> tuple[str, ...] | None:
     return words or None
 
 
-def _terms(one: dict[str, Any]) -> str | None:
-    limited = [f"{name} {','.join(one[name])}" for name in ("tools", "upstreams") if one[name]]
-    limited += [f"authority {one['authority_percent'] / 100:g}"] * (one["authority_percent"] < 100)
-    return "; ".join([*limited, *["delegate"] * one["delegate"]]) or None
+def _row(one: Token) -> tuple[object, ...]:
+    said = _describe(one)
+    who = (one.id, one.namespace.name, one.name, ",".join(one.scopes))
+    return *who, said["created"][:10], said["expires"], one.state, one.terms.summary
 
 
 def _describe(one: Token) -> dict[str, Any]:

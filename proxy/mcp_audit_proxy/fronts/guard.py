@@ -41,9 +41,11 @@ class Guard:
         )
 
     def _origin_allowed(self, origin: str) -> bool:
-        name = _hostname(origin)
-        local = name == "localhost" or ((address := _address(name)) is not None and address.is_loopback)
-        return local or any(fnmatchcase(origin, allowed) for allowed in self._origins)
+        return is_loopback(_hostname(origin)) or any(fnmatchcase(origin, allowed) for allowed in self._origins)
+
+
+def is_loopback(name: str) -> bool:
+    return name == "localhost" or ((address := _address(name)) is not None and address.is_loopback)
 
 
 def _hostname(url: str) -> str:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import cast
 
-import orjson
 import structlog
 from aiohttp import web
 
@@ -17,8 +16,9 @@ from mcp_audit_proxy.fronts.guard import Guard
 from mcp_audit_proxy.fronts.http_sink import HttpSink, WholeResponse
 from mcp_audit_proxy.fronts.legacy_sse import SseFront
 from mcp_audit_proxy.fronts.listener import Connection, Listener
+from mcp_audit_proxy.fronts.operation import HEALTH_PATHS, Operation
 from mcp_audit_proxy.fronts.passage import Passage
-from mcp_audit_proxy.gateway.client import JSON, Answer, Headers, refusal_answer
+from mcp_audit_proxy.gateway.client import Answer, Headers, refusal_answer
 from mcp_audit_proxy.gateway.endpoint import Endpoint
 from mcp_audit_proxy.gateway.gateway import Gateway
 from mcp_audit_proxy.protocol import frames
@@ -36,7 +36,6 @@ from mcp_audit_proxy.upstreams.agent import AgentUpstream
 log = structlog.get_logger()
 
 SSE_PATH = "/sse"
-_HEALTH_PATHS = ("/healthz", "/readyz")
 
 
 class HttpFront:
@@ -47,9 +46,9 @@ class HttpFront:
         gateway: Gateway,
         endpoints: Mapping[str, Endpoint],
         agent: Callable[[], Endpoint | None],
-        unready: Callable[[], str | None],
+        operation: Operation,
     ) -> None:
-        """`endpoints` maps what follows the MCP path. `unready` says why calls would be refused now, if they would."""
+        """`endpoints` maps what follows the MCP path."""
         self._limit = settings.max_frame_bytes
         self.mcp_path = settings.mcp_path.rstrip("/")
         self._guard = Guard(settings)
@@ -59,7 +58,7 @@ class HttpFront:
         self._gateway = gateway
         self._endpoints = endpoints
         self._agent = agent
-        self._unready = unready
+        self._operation = operation
         self._sse = SseFront(gateway, authenticator)
         self.listener = Listener(settings, settings.port, self._handle)
         self.admin = (
@@ -88,12 +87,22 @@ class HttpFront:
 
     async def _handle_admin(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.rel_url.raw_path.rstrip("/")
-        return WholeResponse(self._health(path) if path in _HEALTH_PATHS else self._not_found(), ())
+        if self._operation.takes(path):
+            return await self._operation.serve(request, path, self._guard)
+        return WholeResponse(self._operation.health(path) if path in HEALTH_PATHS else self._not_found(), ())
+
+    def _is_operators(self, request: web.BaseRequest, path: str) -> bool:
+        """A server behind us may have a console or metrics of its own, which `pass_paths` then leads to."""
+        if path in HEALTH_PATHS:
+            return True
+        passed = self._passage and self._passage.takes(request.rel_url.raw_path)
+        is_mcp = path.startswith(self.mcp_path) and path.removeprefix(self.mcp_path) in self._endpoints
+        return self._operation.takes(path) and not passed and not is_mcp
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path, headers = request.rel_url.raw_path.rstrip("/"), request.headers
-        if path in _HEALTH_PATHS and not self.admin:
-            return WholeResponse(self._health(path), ())
+        if path != self.mcp_path and not self.admin and self._is_operators(request, path):
+            return await self._handle_admin(request)
         if objection := self._guard.objection(headers.get("Host"), origin := headers.get("Origin")):
             return WholeResponse(self._turn_away(objection[0], Refusal(FORBIDDEN, objection[1], 403)), ())
         extra = guard.cross_origin(origin, request) if origin else ()
@@ -176,10 +185,6 @@ class HttpFront:
         if posted:
             return await self._gateway.post(endpoint, caller, body, sink)
         return await self._gateway.visit(request.method, endpoint, caller, sink)
-
-    def _health(self, path: str) -> Answer:
-        problem = path == "/readyz" and self._unready()
-        return Answer(503 if problem else 200, orjson.dumps({"status": problem or "ok"}), [JSON])
 
     def _challenge(self, request: web.BaseRequest, *, presented: bool) -> Answer:
         reason = "the token is unknown, expired or revoked" if presented else "send `Authorization: Bearer TOKEN`"

@@ -256,6 +256,8 @@ class Exchange(Struct, eq=False):
 
     async def _fail(self, refusal: Refusal) -> Answer | None:
         request, call, ran = self.request, self.call, isinstance(refusal, Failure) and refusal.ran
+        if isinstance(refusal, Failure) and request and not ran and refusal is not self._stopped:
+            self.upstream.trouble = str(refusal)
         if ran and request and call and await self._shared.releaser.was_cancelled_elsewhere(request):
             await _unless_refused(close_as_cancelled(self._shared.journal, request, b""))
         if request and self._streaming and isinstance(refusal, Failure | ClientLeft):

@@ -8,15 +8,16 @@ import functools
 import os
 import random
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from mcp_audit_proxy.access.identity import Identity
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.gateway.client import Caller
+from mcp_audit_proxy.gateway.meter import OTHER, Labels, Meter, Series
 from mcp_audit_proxy.ledger.cipher import Namespace
 from mcp_audit_proxy.ledger.group import InDoubt
 from mcp_audit_proxy.ledger.record import Record, members
@@ -32,6 +33,10 @@ _MAX_NAME_LENGTH = 1024
 _NOT_RUN = "the call was not run, because it could not be recorded"
 
 
+OnEnd = Callable[[str, int | None], None]
+"""Is told a call's outcome, and its JSON-RPC error if it has one."""
+
+
 class Call(Struct, eq=False):
     """What every record of one call repeats."""
 
@@ -43,6 +48,26 @@ class Call(Struct, eq=False):
     hides_frames: bool
     """Whether only a digest of each frame is kept."""
     outcome: str = "pending"
+    series: Series | None = None
+    """Where it is yet to be counted."""
+    on_end: OnEnd | None = None
+
+    def count(self, outcome: str, code: int | None) -> None:
+        if series := self.series:
+            self.series = None
+            series.outcomes[outcome] += 1
+            if outcome != "denied":
+                series.durations.add((time.monotonic_ns() - self.started_ns) / 1e9)
+            if self.on_end:
+                self.on_end(outcome, code)
+
+
+class _Description(NamedTuple):
+    fields: bytes
+    """A leaf's."""
+    context: bytes
+    labels: Labels
+    series: Series
 
 
 class Journal:
@@ -50,22 +75,30 @@ class Journal:
         self._ledger = ledger
         self.writer_id = os.urandom(8).hex()
         self.open_calls: dict[str, Call] = {}
+        self.meter = Meter()
+        self.on_call: Callable[[Call, Labels, Caller, Frame | None], OnEnd | None] | None = None
+        self._describe_again = functools.lru_cache(maxsize=4096)(self._describe_anew)
 
     def new_call(
         self, caller: Caller, upstream: Upstream, frame: Frame | None, tool: str | None = None, *, listed: bool = False
     ) -> Call:
         # Ids begin with the time so that their index grows at one end. They are names, not secrets.
         call_id = (time.time_ns() // 1_000_000 << 48 | random.getrandbits(48)).to_bytes(12).hex()
-        fields, context = self._describe(caller, upstream.name, frame, tool, listed)
+        fields, context, labels, series = self._describe(caller, upstream.name, frame, tool, listed)
         hides = upstream.hides_some_frames and upstream.hides_frames_of(frame.method if frame else None, tool)
-        return Call(
+        call = Call(
             call_id,
             caller.identity.namespace,
             b',"call":"%b"%b' % (call_id.encode(), fields),
             context,
             time.monotonic_ns(),
             hides,
+            "pending",
+            series,
         )
+        if self.on_call:
+            call.on_end = self.on_call(call, labels, caller, frame)
+        return call
 
     async def request(self, call: Call, frame: Frame, edits: Edits, parent: str | None) -> None:
         """Raises Refusal, and then the call must not be forwarded."""
@@ -84,6 +117,8 @@ class Journal:
             await self._write(call.namespace, "request", fields, context, raw)
         except ProxyError as error:
             self.open_calls.pop(call.id, None)
+            self.meter.unrecorded["request"] += 1
+            call.count("error", NOT_RECORDED)
             if isinstance(error, InDoubt):
                 ending = call.fields + members({"outcome": "error", "duration": 0, "size": 0})
                 closing = Record(call.namespace, "result", ending, call.context + members({"reason": _NOT_RUN}))
@@ -96,7 +131,13 @@ class Journal:
             raise Refusal(FORBIDDEN, "this namespace has been erased, and the call was not run; connect again", 403)
 
     async def result(
-        self, call: Call, outcome: str, raw: bytes, notes: Mapping[str, Any], task: str | None = None
+        self,
+        call: Call,
+        outcome: str,
+        raw: bytes,
+        notes: Mapping[str, Any],
+        task: str | None = None,
+        code: int | None = None,
     ) -> None:
         """Raises Refusal, and then the result must not be released. It is recorded when that is possible again."""
         if outcome != "unknown" or call.outcome == "pending":
@@ -120,13 +161,19 @@ class Journal:
                 error.when_known(owe)
             else:
                 owe(False)
-            reason = "the tool may have run, but its result could not be recorded and is withheld"
-            raise Refusal(RESULT_WITHHELD, reason, 200) from None
+            self.meter.unrecorded["result"] += 1
+            code, reason = (
+                RESULT_WITHHELD,
+                "the tool may have run, but its result could not be recorded and is withheld",
+            )
+            raise Refusal(code, reason, 200) from None
         finally:
             self.open_calls.pop(call.id, None)
+            call.count(outcome, code)
 
     async def refusal(self, call: Call, refusal: Refusal, raw: bytes, size: int) -> bool:
         """Return whether the refusal could be recorded. The frame is refused either way."""
+        call.count("denied", refusal.code)
         fields = call.fields + members({"outcome": "denied", "code": refusal.code, "duration": 0, "size": size})
         context = call.context + members({"reason": str(refusal)})
         if call.hides_frames:
@@ -142,7 +189,7 @@ class Journal:
         self, caller: Caller, upstream: Upstream, call: Call | None, sender: str, raw: bytes, frame: Frame | None
     ) -> None:
         """Record what is neither a call's request nor its result. Raises Refusal, and then it must not go on."""
-        fields, context = self._describe(caller, upstream.name, frame, None, False)
+        fields, context, *_ = self._describe(caller, upstream.name, frame, None, False)
         fields = members({"call": call.id} if call else {}) + fields + members({"from": sender, "size": len(raw)})
         if call.hides_frames if call else upstream.hides_some_frames:
             context, raw = _hidden(context, raw)
@@ -155,15 +202,42 @@ class Journal:
 
     def _describe(
         self, caller: Caller, upstream: str, frame: Frame | None, tool: str | None, listed: bool
-    ) -> tuple[bytes, bytes]:
+    ) -> _Description:
         method = frame.method if frame else None
         short = len(method or "") <= _MAX_NAME_LENGTH
-        fields, context = (_describe_again if short else _describe)(
-            self.writer_id, caller.identity, caller.client, caller.label, upstream, method, tool, listed
+        described = (self._describe_again if short else self._describe_anew)(
+            caller.identity, caller.client, caller.label, upstream, method, tool, listed
         )
         if frame and type(trace := frame.meta.get("traceparent") or caller.headers.get("traceparent")) is str:
-            context += members({"trace": trace[3:35].encode(errors="replace").decode()})
-        return fields, context
+            trace_id = trace[3:35].encode(errors="replace").decode()
+            return described._replace(context=described.context + members({"trace": trace_id}))
+        return described
+
+    def _describe_anew(
+        self,
+        identity: Identity,
+        client: str | None,
+        label: str | None,
+        upstream: str,
+        method: str | None,
+        tool: str | None,
+        listed: bool,
+    ) -> _Description:
+        blind = identity.namespace.blind
+        leaf = {"writer": self.writer_id, "token": identity.token_id, "principal": blind(identity.principal)}
+        leaf["upstream"], context = upstream, {"principal": identity.principal, "client": client}
+        if method is not None:
+            leaf["method"] = method if method in methods.STANDARD else blind(method)
+            context["method"] = method[:_MAX_NAME_LENGTH]
+        if tool is not None:
+            leaf["tool"] = tool if listed else blind(tool)
+            context["tool"] = tool
+        if label is not None:
+            leaf["session"] = blind(label)
+            context["session"] = label
+        named = "" if tool is None else tool if listed else OTHER
+        labels = Labels(upstream, method if method and method in methods.STANDARD else OTHER, named)
+        return _Description(members(leaf), members(context), labels, self.meter.series_of(labels))
 
     def _write(self, namespace: Namespace, kind: str, fields: bytes, context: bytes, raw: bytes) -> Awaitable[None]:
         if len(raw) < _LARGE_BYTES:
@@ -177,32 +251,3 @@ class Journal:
 def _hidden(context: bytes, raw: bytes) -> tuple[bytes, bytes]:
     """A payload without its frame, against which a copy of the frame can still be matched."""
     return context + members({"frame_sha256": sha256(raw).hexdigest() if raw else None}), b""
-
-
-def _describe(
-    writer: str,
-    identity: Identity,
-    client: str | None,
-    label: str | None,
-    upstream: str,
-    method: str | None,
-    tool: str | None,
-    listed: bool,
-) -> tuple[bytes, bytes]:
-    """A leaf's fields and a payload's context."""
-    blind = identity.namespace.blind
-    leaf = {"writer": writer, "token": identity.token_id, "principal": blind(identity.principal), "upstream": upstream}
-    context = {"principal": identity.principal, "client": client}
-    if method is not None:
-        leaf["method"] = method if method in methods.STANDARD else blind(method)
-        context["method"] = method[:_MAX_NAME_LENGTH]
-    if tool is not None:
-        leaf["tool"] = tool if listed else blind(tool)
-        context["tool"] = tool
-    if label is not None:
-        leaf["session"] = blind(label)
-        context["session"] = label
-    return members(leaf), members(context)
-
-
-_describe_again = functools.lru_cache(maxsize=4096)(_describe)

@@ -36,7 +36,7 @@ class Releaser:
     async def answer(self, request: Request, response: Frame, edits: Edits, *, late: bool = False) -> bytes:
         """`late` means that no client is waiting any more."""
         call, result = request.call, response.result
-        repeated, request.answered = request.answered, True
+        repeated, request.answered, request.upstream.trouble = request.answered, True, None
         if request.wire_id:
             edits = {**edits, "id": request.raw_id}
         if call is None:
@@ -59,7 +59,9 @@ class Releaser:
             if edits and call.hides_frames:
                 notes = {"released_sha256": sha256(splice.edit(response.raw, edits)).hexdigest()}
             task = self._tasks.begin(call, request.upstream, response) if outcome == "task" else None
-            await self._journal.result(call, outcome, response.raw, notes | {"late": True} if late else notes, task)
+            notes = notes | {"late": True} if late else notes
+            code = response.error_code if outcome == "error" else None
+            await self._journal.result(call, outcome, response.raw, notes, task, code)
             if request.task:
                 await self._tasks.see(request.task, request.method, response)
         return splice.edit(response.raw, edits)

@@ -66,6 +66,10 @@ class Namespaces:
         self._by_id = {SYSTEM: system}
         self._gone: set[str] = set()
 
+    @property
+    def remembered(self) -> Collection[str]:
+        return self._by_id.keys()
+
     async def get(self, namespace_id: str, reader: Reader | None = None) -> Namespace:
         if namespace_id not in self._by_id:
             self._by_id[namespace_id] = await load_namespace(reader or self._reader, self._keys, namespace_id)

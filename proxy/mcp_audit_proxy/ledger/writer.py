@@ -14,6 +14,7 @@ from typing import TypeVar
 import structlog
 
 from mcp_audit_proxy.errors import ProxyError, StoreError, Tampered
+from mcp_audit_proxy.histogram import Histogram
 from mcp_audit_proxy.ledger.appender import Appender
 from mcp_audit_proxy.ledger.cipher import Namespace
 from mcp_audit_proxy.ledger.committer import Committer
@@ -71,6 +72,7 @@ class Ledger:
         self._stopped: ProxyError | None = None
         self.troubled_at = float("-inf")
         """When a commit last failed or stalled."""
+        self.commits = Histogram()
         self._writing = asyncio.create_task(self._write())
         self._copying = asyncio.Lock()
         self._chores, self._watchdog = Tasks(), Tasks()
@@ -88,6 +90,10 @@ class Ledger:
     def failing(self) -> bool:
         """Whether nothing at all can be written."""
         return bool(self._stopped or self._failure or self._stalled)
+
+    @property
+    def queued_records(self) -> int:
+        return sum(len(group.records) for group in (*self._queue, self._committing) if group)
 
     def check_room(self) -> None:
         """Raise unless a new call may be taken on. Results and administration do not ask."""
@@ -169,7 +175,9 @@ class Ledger:
             self._committing = group = queue.popleft()
             if not queue:
                 queue.append(Group())
+            began = time.monotonic()
             await self._write_group(group)
+            self.commits.add(time.monotonic() - began)
             self._committing = self._stalled = self._overdue = None
 
     async def _let_ready_calls_join(self) -> None:

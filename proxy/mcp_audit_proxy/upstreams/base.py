@@ -90,6 +90,8 @@ class Upstream:
     is_guest = False
     acts_as: Sequence[str] = ()
     """Tools that a caller must be allowed, for any request."""
+    trouble: str | None = None
+    """Why the last request could not be delivered, if it could not."""
 
     def __init__(self, name: str, settings: UpstreamSettings) -> None:
         self.name = name
@@ -105,6 +107,10 @@ class Upstream:
     def shared(self) -> bool:
         """Whether all namespaces reach one server, to which they may look alike."""
         return self.speaks_http and not self.per_namespace
+
+    @property
+    def children(self) -> int:
+        return 0
 
     def scope_for(self, scopes: Collection[str], tool: str | None = None) -> str:
         """The scope that a tool takes; without one, the scope by which a caller with `scopes` might get in at all."""

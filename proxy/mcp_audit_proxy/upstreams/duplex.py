@@ -51,6 +51,10 @@ class DuplexUpstream(Upstream):
         self._sessions: dict[str, OrderedDict[str, tuple[Session, Instance]]] = defaultdict(OrderedDict)
         self._legacy_until = math.inf if legacy_only else 0.0
 
+    @property
+    def children(self) -> int:
+        return self._recipe.pool.size if self.settings.command else 0
+
     async def send(self, outbound: Outbound) -> Reply:
         frame = outbound.frame
         is_request = frame.method is not None and frame.id is not None

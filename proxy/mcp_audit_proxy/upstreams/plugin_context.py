@@ -12,7 +12,7 @@ from mcp_audit_proxy.ledger.cipher import Namespace
 from mcp_audit_proxy.ledger.group import Change
 from mcp_audit_proxy.ledger.log import Log
 from mcp_audit_proxy.ledger.record import Record, members
-from mcp_audit_proxy.plugin import ModelError, Origin, Question, Reading, Tool, ToolError, Transaction
+from mcp_audit_proxy.plugin import Context, ModelError, Origin, Question, Reading, Service, Tool, ToolError, Transaction
 from mcp_audit_proxy.upstreams.base import Outbound
 
 if TYPE_CHECKING:
@@ -32,6 +32,12 @@ def arguments_for(tool: Tool, given: object) -> Any:
         return msgspec.convert(given, tool.arguments, strict=False)
     except msgspec.ValidationError as error:
         raise ToolError("INVALID_ARGUMENTS", str(error).replace("`$.", "`")) from None
+
+
+async def run_tool(service: Service, context: Context, name: str, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For an operator, whose reading the plugin itself records. Raises ToolError."""
+    [tool] = [one for one in service.tools if one.name == name]
+    return await tool.run(context, arguments_for(tool, dict(arguments)))
 
 
 class Facilities(msgspec.Struct):

@@ -39,6 +39,10 @@ class Pool:
         self._chores = Tasks()
         self._tended = False
 
+    @property
+    def size(self) -> int:
+        return len(self._members)
+
     def admit(self, newcomer: Member) -> None:
         """Make room for one more child. Raises Refusal if all are busy."""
         held = Counter(member.namespace for member in self._members)
