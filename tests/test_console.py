@@ -2,6 +2,7 @@
 
 import asyncio
 import html
+import json
 import re
 from collections import Counter
 
@@ -13,7 +14,7 @@ from mcp_audit_proxy import app
 from mcp_audit_proxy.evidence.overview import PERIODS, overview
 from mcp_audit_proxy.times import parse_time
 
-PAGES = ["", "calls", "calls?contains=secret", "session?label=run", "memory", "memory?query=secret", "tools", "tokens"]
+PAGES = ["", "calls", "calls?contains=secret", "memory", "memory?query=secret", "tools", "tokens"]
 
 
 async def get(proxy, token, page, headers=None, body=None, method="GET"):
@@ -36,7 +37,12 @@ async def test_every_page_needs_a_token_and_shows_a_tenant_only_its_own(home):
         await client.call("store_memory", text=f"a secret of {name}")
         await client.call("remember_fact", subject="user", predicate="name", value=name)
         calls[name] = (await client.call("echo", text=f"a secret of {name}")).call_id
-    own = [*PAGES, "memory/fact?subject=user&predicate=name", f"calls/{calls['alice']}"]
+    own = [
+        *PAGES,
+        "memory/fact?subject=user&predicate=name",
+        f"calls/{calls['alice']}/session",
+        f"calls/{calls['alice']}",
+    ]
     narrowed = await home.token("alice", "--scope", "audit", "--tools", "get_cost_summary")
 
     for page in [*own, f"calls/{calls['alice']}/receipt", "no-such-page"]:
@@ -47,17 +53,17 @@ async def test_every_page_needs_a_token_and_shows_a_tenant_only_its_own(home):
         answer = await get(proxy, auditor, page)
         assert (answer.status, b"bobby" in answer.body, b"Public key" in answer.body) == (200, False, False), page
         assert "default-src 'none'" in answer.headers["Content-Security-Policy"]
-    for page in own[:-1]:
+    for page in own[:-2]:
         about_bobby = f"{page}{'&' if '?' in page else '?'}namespace=bobby"
         assert (await get(proxy, auditor, about_bobby)).status == 403, page
         answer = await get(proxy, admin, about_bobby)
         assert (answer.status, b"bobby" in answer.body, b"of alice" in answer.body) == (200, True, False), page
-    for page in (f"calls/{calls['bobby']}", f"calls/{calls['bobby']}/receipt", f"calls/{'0' * 24}"):
-        assert (await get(proxy, auditor, page)).status == 404
+    for page in ("", "/receipt", "/session", "0"):
+        assert (await get(proxy, auditor, f"calls/{calls['bobby']}{page}")).status == 404
     assert (await get(proxy, auditor, f"calls/{calls['alice']}/reveal", method="POST")).status == 403
 
     read = [(leaf["what"], leaf.get("of")) for leaf in home.leaves("read")]
-    assert read[:3] == [("session", None), ("definitions", None), ("call", calls["alice"])]
+    assert read[:3] == [("definitions", None), ("session", calls["alice"]), ("call", calls["alice"])]
     assert (len(home.leaves("search")), len(home.leaves("memory.read")), home.leaves("reveal")) == (2, 6, [])
     await home.run("erase", "--namespace", "bobby", "--yes")
     await asyncio.sleep(1)
@@ -65,6 +71,29 @@ async def test_every_page_needs_a_token_and_shows_a_tenant_only_its_own(home):
         answer = await get(proxy, admin, page)
         assert (answer.status, re.findall(".*bobby.*", answer.body.decode())) == (200, []), page
     assert (await home.verify())["status"] == "intact"
+
+
+async def test_credentials_are_masked_on_every_page_and_odd_frames_break_none(home):
+    proxy, auditor = await home.serve_stdio(), await home.token("n8n", "--scope", "audit", "--delegate")
+    path = "/mcp?user=ada&session=sk-looks-like-a-key-0123456789"
+    client = await proxy.client(token=await home.token("n8n", "--delegate"), path=path)
+    await client.call("echo", text='DB_PASSWORD="hunter2 hunter2"')
+    await client.call("store_memory", text='its password="hunter2"')
+    await client.call("search_memories", query="password")
+    await client.send(b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":%b}' % (b"[" * 300 + b"]" * 300))
+    deep = await client.call("echo", nested=json.loads("[" * 150 + "1," * 30_000 + "1" + "]" * 150))
+    cut = await client.call("echo", secret="hunter2" * 1000, padding="x" * 120_000)
+    for page in (
+        "memory?namespace=n8n/ada",
+        f"calls/{cut.call_id}/session",
+        *(f"calls/{c['call_id']}" for c in await home.calls()),
+    ):
+        answer = await get(proxy, auditor, page)
+        assert (answer.status, re.findall(".*hunter2.*", answer.body.decode())) == (200, []), page
+    assert b"This is its start" in answer.body and len((await get(proxy, auditor, f"calls/{deep.call_id}")).body) < 1e6
+    await home.run("erase", "--namespace", "n8n/ada", "--call", cut.call_id, "--yes")
+    assert b"namespace=n8n%2Fada" in (await get(proxy, auditor, "")).body
+    assert b"principal=n8n" in (await get(proxy, auditor, "?namespace=n8n/ada")).body
 
 
 async def test_the_cookie_is_guarded_and_leads_only_within_the_console(home):
@@ -88,7 +117,7 @@ async def test_the_cookie_is_guarded_and_leads_only_within_the_console(home):
 
 
 @pytest.mark.parametrize(
-    "page", ["calls?since=soon", "calls?outcome=x", "calls?before=-1", "?period=2h", "memory/fact", "session"]
+    "page", ["calls?since=soon", "calls?outcome=x", "calls?before=-1", "?period=2h", "memory/fact"]
 )
 async def test_a_bad_parameter_is_explained(home, page):
     answer = await get(await home.serve(), await home.token("ops", "--scope", "admin"), page)

@@ -9,10 +9,12 @@ from mcp_audit_proxy.console import pages
 from mcp_audit_proxy.console.viewer import Problem
 from mcp_audit_proxy.console.visit import Visit
 from mcp_audit_proxy.evidence import scan
+from mcp_audit_proxy.evidence.calls import call_at
 from mcp_audit_proxy.evidence.context import MAX_EARLIER, context_of
+from mcp_audit_proxy.evidence.masking import mask_name
 from mcp_audit_proxy.evidence.receipt import make_receipt
 from mcp_audit_proxy.evidence.timeline import Step, timeline
-from mcp_audit_proxy.evidence.transcript import transcript
+from mcp_audit_proxy.evidence.transcript import first_index, transcript
 from mcp_audit_proxy.store import index
 
 _EARLIER = 10
@@ -43,28 +45,30 @@ async def receipt(visit: Visit, call_id: str) -> web.Response:
     return web.Response(body=await make_receipt(visit.log, call_id, None), content_type="text/plain", headers=headers)
 
 
-async def session(visit: Visit) -> web.Response:
-    if not (label := visit.text("label")):
-        raise Problem(400, "Open a session from one of its calls.")
-    await visit.note_reading(await visit.namespace(), "session")
-    await index.catch_up(visit.log.database)
+async def session(visit: Visit, call_id: str) -> web.Response:
+    log = visit.log
+    leaf, payload = await scan.record_at(log, await _require_own(visit, call_id))
+    if not payload or not (label := payload.context.get("session")):
+        raise Problem(404, "This call has no session label.", "Clients give one with ?session= or X-Audit-Session.")
+    await visit.note_reading(namespace := await log.namespaces.get(leaf["ns"]), "session", call_id)
     steps: list[Step] = []
     later = None
-    async with aclosing(timeline(visit.log, label, visit.namespace_name, visit.number("from") or 0)) as all_steps:
+    async with aclosing(timeline(log, label, namespace.name, visit.number("from") or 0)) as all_steps:
         async for step in all_steps:
             if len(steps) == _STEPS:
                 later = step.index
                 break
             steps.append(step)
-    return visit.page("session", label=label, steps=steps, later=later)
+    shown = mask_name(label)
+    listed = shown == label and visit.links.to("calls", namespace=namespace.name, session=label)
+    return visit.page("session", label=shown, listed=listed, steps=steps, later=later)
 
 
-async def _require_own(visit: Visit, call_id: str) -> None:
-    """Another tenant's call is answered just as one that does not exist."""
+async def _require_own(visit: Visit, call_id: str) -> int:
+    """Return its first record's index. Another tenant's call is answered just as one that does not exist."""
     log = visit.log
     await index.catch_up(log.database)
-    query = "SELECT idx, leaf FROM entries e JOIN records USING (idx) WHERE e.call = ? ORDER BY +idx LIMIT 1"
-    for row in await log.database.fetch(query, call_id) if re.fullmatch("[0-9a-f]{24}", call_id) else ():
-        if visit.viewer.sees(await log.namespaces.name_of(scan.read_leaf(*row)["ns"])):
-            return
-    raise Problem(404, "There is no call with that id.")
+    idx = await first_index(log, call_id) if re.fullmatch("[0-9a-f]{24}", call_id) else None
+    if idx is None or not (found := await call_at(log, idx)) or not visit.viewer.sees(found.namespace):
+        raise Problem(404, "There is no call with that id.")
+    return idx

@@ -12,13 +12,11 @@ from mcp_audit_proxy.upstreams.plugin_context import PluginContext, run_tool
 
 _PLUGIN = "memory"
 _PAGE = 25
-_NAMESPACES_SHOWN = 200
 
 
 async def memories(visit: Visit) -> web.Response:
     if visit.namespace_name is None:
-        names = sorted(one.name for one in await visit.log.namespaces.all())
-        return visit.page("memory", names=names[:_NAMESPACES_SHOWN], more=len(names) > _NAMESPACES_SHOWN)
+        return visit.page("memory", names=await visit.namespace_names())
     if (query := visit.text("query")) and query.strip():
         found = await _ask(visit, "search_memories", query=query, limit=_PAGE)
         return visit.page("memory", memories=found["results"], onward=None, total=None)

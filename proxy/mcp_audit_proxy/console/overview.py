@@ -22,10 +22,12 @@ async def overview(visit: Visit) -> web.Response:
     if period not in evidence.PERIODS:
         raise Problem(400, f"The period is one of {', '.join(evidence.PERIODS)}.")
     found = await evidence.overview(log, only, evidence.PERIODS[period])
+    delegates = visit.viewer.identity.terms.delegate and not visit.viewer.is_admin and not visit.text("namespace")
     speeds = {percent: [part.percentile_ms(percent) for part in found.parts] for percent in _PERCENTILES}
     return visit.page(
         "overview",
         found=found,
+        users=await visit.namespace_names() if delegates else (),
         period=period,
         periods=evidence.PERIODS,
         speeds=speeds,

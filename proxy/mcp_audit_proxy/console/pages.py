@@ -122,7 +122,7 @@ def _environment() -> Environment:
         "masked": lambda text: mask_start(str(text), MAX_SHOWN_LENGTH),
         "moment": _moment,
     }
-    environment.globals |= {"version": __version__, "difference": difference, "max_length": MAX_SHOWN_LENGTH}
+    environment.globals |= {"version": __version__, "difference": difference}
     return environment
 
 

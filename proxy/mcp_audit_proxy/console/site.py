@@ -26,7 +26,7 @@ _ROUTES: list[tuple[str, str, Callable[..., Awaitable[web.StreamResponse]]]] = [
     ("GET", "calls/([^/]+)", call.call),
     ("GET", "calls/([^/]+)/receipt", call.receipt),
     ("POST", "calls/([^/]+)/reveal", call.reveal),
-    ("GET", "session", call.session),
+    ("GET", "calls/([^/]+)/session", call.session),
     ("GET", "memory", memory.memories),
     ("GET", "memory/fact", memory.fact),
     ("GET", "tools", inventory.tools),

@@ -13,6 +13,8 @@ from mcp_audit_proxy.ledger.log import Log
 from mcp_audit_proxy.ledger.record import Record, members
 from mcp_audit_proxy.plugin import Keeper, Service
 
+_MAX_NAMES = 200
+
 
 @dataclass
 class Parts:
@@ -60,6 +62,10 @@ class Visit:
         if not (found := await self.log.namespaces.find(name)):
             raise Problem(404, f"There is no namespace “{name}”.", "Names are exact, in letter case too.")
         return found
+
+    async def namespace_names(self) -> list[str]:
+        """The first of those that the viewer can choose."""
+        return sorted(one.name for one in await self.log.namespaces.all() if self.viewer.sees(one.name))[:_MAX_NAMES]
 
     async def note_reading(self, namespace: Namespace | None, what: str, call_id: str | None = None) -> None:
         """Payloads are shown only once this has returned."""

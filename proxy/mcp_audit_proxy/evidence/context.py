@@ -8,7 +8,7 @@ from typing import Any
 from mcp_audit_proxy.evidence import scan
 from mcp_audit_proxy.evidence.calls import CallSummary, calls_at
 from mcp_audit_proxy.evidence.gist import gist
-from mcp_audit_proxy.evidence.masking import mask
+from mcp_audit_proxy.evidence.masking import mask_start
 from mcp_audit_proxy.evidence.tool_changes import render_tool
 from mcp_audit_proxy.ledger.cipher import Namespace
 from mcp_audit_proxy.ledger.log import Log
@@ -91,11 +91,9 @@ async def context_of(
         fates = await keepers[name].fates(PluginContext(log, name, namespace, name), list(calls)) if calls else {}
         for item_id, fate in fates.items():
             said = await text_at(log, keepers[name], fate.record)
-            text = said[1][:_EXCERPT] if said else None
+            text = mask_start(said[1], _EXCERPT) if said else None
             found.memories.append(
-                Recalled(
-                    item_id, calls[item_id], text and mask(text), "erased" if fate.record and not text else fate.now
-                )
+                Recalled(item_id, calls[item_id], text, "erased" if fate.record and not text else fate.now)
             )
     found.definitions = await _in_force(log, namespace, call)
     return found

@@ -10,7 +10,7 @@ import orjson
 
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.evidence import scan
-from mcp_audit_proxy.evidence.masking import mask
+from mcp_audit_proxy.evidence.masking import mask_start
 from mcp_audit_proxy.ledger.cipher import Namespace
 from mcp_audit_proxy.ledger.log import Log
 from mcp_audit_proxy.ledger.record import Record, members
@@ -140,6 +140,10 @@ async def _read(log: Log, leaf: Mapping[str, Any], sealed: object) -> Event:
     )
     if payload := await log.open(leaf, sealed):
         context, said = payload.context, orjson.loads(payload.frame)
-        event.text, event.person, event.session = mask(said["text"]), said["person"], context["session"]
+        event.text, event.person, event.session = (
+            mask_start(said["text"], 2 * MAX_TEXT_LENGTH),
+            said["person"],
+            context["session"],
+        )
         event.by = context.get("actor") or context.get("principal")
     return event

@@ -17,6 +17,10 @@ _PATTERNS = [
         # A member of a JSON object, of one inside a string, and an assignment in a command or URL.
         rf'(?i)({_NAME}"\s*:\s*")(?:[^"\\]++|\\.)++',
         rf'(?i)({_NAME}\\"\s*:\s*\\")(?:[^"\\]++|\\[^"])++',
+        # A fact whose predicate names one.
+        rf'(?i)("predicate"\s*:\s*"\w{{0,64}}?{_NAME}"\s*,\s*"value"\s*:\s*")(?:[^"\\]++|\\.)++',
+        rf'(?i)({_NAME}(?:=|: )\\")(?:[^"\\]++|\\[^"n])++',
+        rf'(?i)({_NAME}(?:=|: |\\{{3,}}"\s*:\s*)\\{{3,}}")[^"\\]++',
         rf"""(?i)({_NAME}(?:=|: )(?:\\"|')?)(?!\[masked)(?:(?:Bearer|Basic) )?[^\s"'\\&,;]++""",
         rf"({_START}(?:Bearer|Basic) )[\w.~+/=-]{{12,}}",
         r'(://[^\s/:@"\\]{0,256}+:)[^\s/@"\\]{1,256}+(?=@)',
@@ -27,6 +31,7 @@ _PATTERNS = [
         rf"(){_START}eyJ[\w-]{{8,}}+\.[\w-]{{8,}}+\.[\w-]*+",
     )
 ]
+_QUOTED = re.compile(rf'(?i)({_NAME}(?:=|: )")[^"\n]++')
 _NUMBER = re.compile(r'(?i)((?:pass(?:word|wd|code)|secret)"\s*:\s*)\d++(?=\s*[,}])')
 
 
@@ -35,8 +40,9 @@ BEYOND = 4000
 
 
 def mask_start(text: str, length: int) -> str:
-    """The first `length` characters, masked, in a time that does not depend on the rest."""
-    return mask(text[: length + BEYOND])[:length]
+    """The first `length` characters of any text, masked, in a time that does not depend on the rest."""
+    # In JSON such a quotation mark ends a string, so `mask` cannot take it to begin a value.
+    return mask(_QUOTED.sub(rf"\1{MASK}", text[: length + BEYOND]))[:length]
 
 
 @functools.lru_cache(maxsize=4096)

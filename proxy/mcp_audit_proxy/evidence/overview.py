@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from mcp_audit_proxy.evidence.calls import calls_at
 from mcp_audit_proxy.ledger.cipher import Namespace
 from mcp_audit_proxy.ledger.log import Log
+from mcp_audit_proxy.ledger.record import TOMBSTONE_BYTES
 from mcp_audit_proxy.store import activity
 from mcp_audit_proxy.store.activity import FAILURES, MINUTE_US
 
@@ -94,14 +95,18 @@ async def overview(log: Log, only: Namespace | None, period: Period) -> Overview
         return await log.database.fetch(query, period.grain, slots, only.id if only else "", dimension)
 
     async def named(dimension: str, limit: int) -> list[Busy]:
-        """A blinded name is read from the newest call that has it."""
-        example = f"(SELECT max(idx) FROM calls c WHERE c.{dimension} = sums.name AND sums.name LIKE '#%')"
+        """A blinded name is read from a recent call that has it, and has not been erased."""
+        example = f"""(
+            SELECT max(idx) FROM (
+                SELECT idx FROM calls c WHERE c.{dimension} = sums.name AND sums.name LIKE '#%'
+                ORDER BY idx DESC LIMIT 50
+            ) newest JOIN records USING (idx) WHERE length(sealed) > {TOMBSTONE_BYTES})"""
         rows = await sums(dimension, "owner, name", limit, example)
         calls = {call.index: call async for call in calls_at(log, [row[-1] for row in rows if row[-1] is not None])}
         merged: dict[tuple[str | None, str | None], Counter[str]] = defaultdict(Counter)
         for owner, name, count, failures, idx in rows:
-            if call := calls.get(idx):
-                name = None if call.erased else getattr(call, dimension)
+            if name.startswith("#"):
+                name = getattr(calls.get(idx), dimension, None)
             owner = await log.namespaces.name_of(owner) if dimension == "principal" else owner
             merged[owner, name].update(calls=count, failures=failures)
         found = (Busy(*key, one["calls"], one["failures"]) for key, one in merged.items())

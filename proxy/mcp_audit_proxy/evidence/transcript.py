@@ -12,7 +12,7 @@ from mcp_audit_proxy.errors import ProxyError, Tampered
 from mcp_audit_proxy.evidence import scan
 from mcp_audit_proxy.evidence.calls import CallSummary, call_at
 from mcp_audit_proxy.evidence.chain import proven_cover
-from mcp_audit_proxy.evidence.masking import mask_start
+from mcp_audit_proxy.evidence.masking import BEYOND, mask
 from mcp_audit_proxy.ledger import proofs
 from mcp_audit_proxy.ledger.checkpoint import Checkpoint
 from mcp_audit_proxy.ledger.coverage import UNCOVERED
@@ -28,6 +28,7 @@ class ShownRecord:
     """JSON text, as is `frame` unless it was malformed."""
     frame: str
     erased_by: int | None
+    is_cut: bool
 
     @property
     def notes(self) -> Mapping[str, Any]:
@@ -43,7 +44,9 @@ class ShownRecord:
     @property
     def pretty_frame(self) -> str:
         with suppress(msgspec.DecodeError, RecursionError):
-            return msgspec.json.format(self.frame)
+            # Deep nesting would multiply its size.
+            if len(pretty := msgspec.json.format(self.frame)) < 6 * len(self.frame) + 1000:
+                return pretty
         return self.frame
 
 
@@ -71,6 +74,12 @@ async def find_call(log: Log, prefix: str) -> str:
     return str(found[0][0])
 
 
+async def first_index(log: Log, call_id: str) -> int | None:
+    """That of the first record of the call which has exactly this id."""
+    [(idx,)] = await log.database.fetch("SELECT min(+idx) FROM entries WHERE call = ?", call_id)
+    return None if idx is None else int(idx)
+
+
 async def proven_records(log: Log, call_id: str) -> tuple[list[ProvenRecord], Checkpoint]:
     records = []
     async with log.database.snapshot() as reader:
@@ -94,18 +103,19 @@ async def transcript(
 ) -> Transcript:
     """Credentials are masked unless `reveal_to` says who is looking, which is recorded before they are returned.
 
-    Each context and frame is cut at `max_length` characters.
+    Each context and frame is cut at about `max_length` bytes.
     """
 
     def shown(part: bytes) -> str:
-        text = part.decode(errors="replace")
-        return mask_start(text, max_length) if reveal_to is None else text[:max_length]
+        text = part[: max_length + BEYOND].decode(errors="replace")
+        text = mask(text) if reveal_to is None else text
+        return text[:max_length] if len(part) > max_length else text
 
     proven, checkpoint = await proven_records(log, call_id)
     records = []
     for leaf, payload, erasure in proven:
         context, frame = map(shown, payload or (b"{}", b""))
-        records.append(ShownRecord(leaf, context, frame, erasure))
+        records.append(ShownRecord(leaf, context, frame, erasure, bool(payload and len(payload.frame) > max_length)))
     if not records or not (call := await call_at(log, records[0].leaf["index"])):
         raise ProxyError("no call has that id")
     outcomes = [record.leaf["outcome"] for record in records if "outcome" in record.leaf]

@@ -24,7 +24,10 @@ def spans_if_wanted(transport: str) -> "Spans | None":
         return None
     try:
         from mcp_audit_proxy.telemetry.spans import Spans
+
+        return Spans(transport)
     except ImportError:
         logger.warning("no spans are sent", hint="install the extra `otel`")
-        return None
-    return Spans(transport)
+    except ValueError as error:
+        logger.warning("no spans are sent", reason=str(error))
+    return None

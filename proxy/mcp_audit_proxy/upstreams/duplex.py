@@ -113,8 +113,10 @@ class DuplexUpstream(Upstream):
             try:
                 async with asyncio.timeout(patience - instance.starting_for()):
                     link = await instance.start()
-            except (TimeoutError, Failure):
+            except TimeoutError:
                 pass
+            except Failure as failure:
+                self.trouble = str(failure)
             else:
                 if not link.closed:
                     return link
