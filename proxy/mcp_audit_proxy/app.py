@@ -11,6 +11,7 @@ import structlog
 
 from mcp_audit_proxy import __version__, telemetry
 from mcp_audit_proxy.access.authenticator import Authenticator
+from mcp_audit_proxy.access.declared import declare_tokens
 from mcp_audit_proxy.access.identity import DEFAULT_SCOPES, Identity, Standing
 from mcp_audit_proxy.access.tokens import new_secret
 from mcp_audit_proxy.errors import ProxyError
@@ -185,6 +186,7 @@ async def serving(settings: Settings, actor: Mapping[str, Any]) -> AsyncIterator
     async with AsyncExitStack() as stack:
         core = await _start(stack, settings, actor, local=False, memory=True)
         log, gateway, roster = core.log, core.gateway, core.roster
+        await declare_tokens(log, settings.tokens)
         federation = None
         if settings.oidc or settings.github:
             from mcp_audit_proxy.access.federation import Federation
@@ -209,12 +211,15 @@ async def serving(settings: Settings, actor: Mapping[str, Any]) -> AsyncIterator
 
 def _operation(core: _Core, settings: Settings, authenticator: Authenticator) -> "Operation":
     from mcp_audit_proxy.fronts.operation import Handler, Operation
+    from mcp_audit_proxy.upstreams.remote import is_listening
 
     log, gateway = core.log, core.gateway
 
-    def unready() -> str | None:
+    async def unready() -> str | None:
         if gateway.capacity.draining:
             return "draining"
+        if settings.ready_needs_primary and not await is_listening(core.roster.endpoints[""].primary.settings.url):
+            return "the primary is not listening"
         return "calls cannot be recorded" if log.ledger.problem else None
 
     def metrics() -> Callable[[], Awaitable[bytes]]:

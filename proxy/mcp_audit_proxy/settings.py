@@ -184,6 +184,15 @@ class AnchorSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tr
         return bool(self.s3_bucket or self.timestamp_url or self.witnesses)
 
 
+class DeclaredToken(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    namespace: str
+    secret: str
+    name: str | None = None
+    scopes: list[str] = field(default_factory=lambda: ["call", "memory"])
+    tools: Annotated[list[str], Meta(min_length=1)] | None = None
+    delegate: bool = False
+
+
 class Rule(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     namespace: str = "*"
     upstream: str = "*"
@@ -215,6 +224,7 @@ class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
     admin_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
     console: bool = True
+    ready_needs_primary: bool = False
     mcp_path: str = "/mcp"
     pass_paths: list[str] = []
     public_url: str | None = None
@@ -237,6 +247,7 @@ class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     sources: dict[str, SourceSettings] = {}
     anchors: AnchorSettings = field(default_factory=AnchorSettings)
     retention_days: Annotated[float, Meta(gt=0, le=36_500)] | None = None
+    tokens: list[DeclaredToken] = []
     policy: list[Rule] = []
     limits: list[Limit] = []
     upstreams: dict[str, UpstreamSettings] = {}

@@ -19,13 +19,15 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     delegate: bool = False
     authority_percent: int = 100
     """The most authority that its memories and facts can have. A leaf holds only integers."""
+    declared: bool = False
+    """Whether it comes from the settings."""
 
     @property
     def summary(self) -> str | None:
         named = {"tools": self.tools, "upstreams": self.upstreams}
         limited = [f"{name} {','.join(patterns)}" for name, patterns in named.items() if patterns]
         limited += [f"authority {self.authority_percent / 100:g}"] * (self.authority_percent < 100)
-        return "; ".join([*limited, *["delegate"] * self.delegate]) or None
+        return "; ".join([*limited, *["delegate"] * self.delegate, *["from the settings"] * self.declared]) or None
 
 
 class Standing(Struct):

@@ -29,9 +29,9 @@ _COMMANDS = (
         "events",
         "report",
     ),
-    *("backup", "restore", "recover", "move", "import"),
+    *("backup", "restore", "recover", "move", "import", "probe", "completion"),
 )
-_WITHOUT_CONFIG = ("demo", "uninstall")
+_WITHOUT_CONFIG = ("demo", "uninstall", "completion")
 
 
 def _take_config(command: click.Command) -> None:

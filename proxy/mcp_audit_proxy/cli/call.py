@@ -10,9 +10,17 @@ from mcp_audit_proxy.cli.session import all_tools, client_for, local_url, proxy_
 from mcp_audit_proxy.protocol.frames import fields
 
 
+def _checked(_: click.Context, __: click.Parameter, words: tuple[str, ...]) -> tuple[str, ...]:
+    _whole(words)
+    return words
+
+
+arguments_argument = click.argument("arguments", nargs=-1, metavar="[NAME=VALUE... | JSON]", callback=_checked)
+
+
 @click.command()
 @click.argument("tool")
-@click.argument("arguments", nargs=-1, metavar="[NAME=VALUE... | JSON]")
+@arguments_argument
 @proxy_options
 @json_option
 def call(
@@ -25,14 +33,10 @@ def call(
     mcp-audit-proxy call search_memories '{"query": "tabs", "limit": 3}'
     """
     settings = configure()
-    whole = _whole(arguments)
 
     async def work() -> Any:
         async with client_for(url or local_url(settings), token, ca_file) as client:
-            schema: Mapping[str, Any] = next(
-                (one.input_schema for one in await all_tools(client) if one.name == tool), {}
-            )
-            return await client.call_tool(tool, _pairs(arguments, schema) if whole is None else whole)
+            return await client.call_tool(tool, arguments_of(arguments, tool, await all_tools(client)))
 
     result = run(work())
     if as_json:
@@ -42,6 +46,11 @@ def call(
         text = "\n".join(texts or [json.dumps(result.structured_content)]).removesuffix("\n")
         click.echo("\n".join(map(printable, text.expandtabs().splitlines())) if sys.stdout.isatty() else text)
     sys.exit(1 if result.is_error else 0)
+
+
+def arguments_of(words: Sequence[str], tool: str, tools: Sequence[Any]) -> dict[str, Any]:
+    schema: Mapping[str, Any] = next((one.input_schema for one in tools if one.name == tool), {})
+    return _pairs(words, schema) if (whole := _whole(words)) is None else whole
 
 
 def _whole(arguments: Sequence[str]) -> dict[str, Any] | None:

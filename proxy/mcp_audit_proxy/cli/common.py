@@ -5,9 +5,11 @@ import gc
 import getpass
 import logging
 import os
+import shutil
 import signal
 import socket
 import sys
+import sysconfig
 from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -92,6 +94,14 @@ def stop_requested() -> asyncio.Event:
 def settle_in() -> None:
     """What start-up made lives for ever, and need not be searched for garbage again."""
     gc.freeze()
+
+
+def own_command() -> list[str]:
+    """What starts this program again. An absolute path, since desktop clients start servers with a short PATH."""
+    if getattr(sys, "frozen", False):
+        return [sys.executable]
+    script = shutil.which("mcp-audit-proxy", path=sysconfig.get_path("scripts"))
+    return [script] if script else [sys.executable, "-P", "-m", "mcp_audit_proxy"]
 
 
 def user_name() -> str:

@@ -1,5 +1,4 @@
 import shutil
-import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -10,7 +9,7 @@ import click
 from mcp_audit_proxy import app
 from mcp_audit_proxy.access.identity import DEFAULT_SCOPES
 from mcp_audit_proxy.access.tokens import create_token
-from mcp_audit_proxy.cli.common import actor, configure, run
+from mcp_audit_proxy.cli.common import actor, configure, own_command, run
 from mcp_audit_proxy.cli.display import shorten
 from mcp_audit_proxy.cli.log import call_table, print_calls
 from mcp_audit_proxy.cli.session import all_tools, client_for
@@ -38,10 +37,17 @@ _HIDE_THE_REFUND = """
 
 @click.command()
 @click.option("--ui", is_flag=True, help="Then leave the web console running on its data.")
-def demo(ui: bool) -> None:
+@click.option("--server", is_flag=True, help="Be the sample server, on stdio.")
+def demo(ui: bool, server: bool) -> None:
     """Audit a sample server in a temporary folder, then catch an edit to the log."""
+    if server:
+        from mcp_audit_proxy.cli import demo_server
+
+        demo_server.server.run()
+        return
     with tempfile.TemporaryDirectory(prefix="mcp-audit-demo-") as folder:
-        target = {"command": sys.executable, "args": ["-m", f"{__package__}.demo_server"]}
+        command, *arguments = own_command()
+        target = {"command": command, "args": [*arguments, "demo", "--server"]}
         upstreams = configure(("main", target), log_level="error").upstreams
         run(_demo(settings := Settings(home=Path(folder, "home"), port=0, upstreams=upstreams)))
         if ui:

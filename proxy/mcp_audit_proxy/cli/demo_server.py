@@ -21,7 +21,3 @@ def look_up_order(order: str) -> str:
 def refund_order(order: str) -> str:
     """Refund an order in full."""
     return f"refunded {_totals.pop(order, 0)} EUR"
-
-
-if __name__ == "__main__":
-    server.run()

@@ -1,6 +1,4 @@
-import shutil
 import sys
-import sysconfig
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,7 +6,7 @@ from pathlib import Path
 import click
 
 from mcp_audit_proxy.cli.client_files import change, client_options, find_clients, read
-from mcp_audit_proxy.cli.common import configure, printable
+from mcp_audit_proxy.cli.common import configure, own_command, printable
 from mcp_audit_proxy.config import wrapping
 from mcp_audit_proxy.config.client_file import is_disabled
 from mcp_audit_proxy.config.jsonc import Document
@@ -47,12 +45,6 @@ def _survey(paths: Sequence[Path]) -> list[tuple[str, list[str] | None]]:
     return found
 
 
-def _launcher() -> list[str]:
-    """An absolute path, since desktop clients start servers with a short PATH."""
-    script = shutil.which("mcp-audit-proxy", path=sysconfig.get_path("scripts"))
-    return [script] if script else [sys.executable, "-P", "-m", "mcp_audit_proxy"]
-
-
 class _Installer:
     def __init__(self, options: list[str], *, has_memory: bool) -> None:
         self._options = options
@@ -71,7 +63,7 @@ class _Installer:
         return not wrapping.our_arguments(entry) and not wrapping.obstacle(entry)
 
     def _wrap(self, document: Document, place: wrapping.Place, *, memory: bool) -> str:
-        entry, launcher = document.get(place), _launcher()
+        entry, launcher = document.get(place), own_command()
         if ours := wrapping.our_arguments(entry):
             program = Path(entry["command"])
             if program.is_absolute() and not program.exists() and entry["args"][0] == ours[0] and len(launcher) == 1:

@@ -10,6 +10,7 @@ from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.settings import (
     HTTP_SOURCES,
     AnchorSettings,
+    DeclaredToken,
     Limit,
     ModelSettings,
     OidcSettings,
@@ -37,6 +38,7 @@ def check_settings(settings: Settings, *, with_upstreams: bool) -> None:
         if not (github.users or github.organizations):
             raise ProxyError('"github" needs "users" or "organizations"', "otherwise anyone with an account could call")
         _require_tls("github.api_url", github.api_url)
+    _check_tokens(settings.tokens)
     _check_anchors(settings.anchors)
     if settings.model:
         _check_model(settings.model)
@@ -46,6 +48,15 @@ def check_settings(settings: Settings, *, with_upstreams: bool) -> None:
         _check_limit(limit, f"limits[{number}]")
     if with_upstreams:
         _check_against_upstreams(settings)
+
+
+def _check_tokens(tokens: list[DeclaredToken]) -> None:
+    for number, one in enumerate(tokens):
+        if not re.fullmatch(r"[\w.~+/=-]{32,4000}", one.secret.strip(), re.ASCII):
+            hint = "`openssl rand -hex 32` makes one"
+            raise ProxyError(f'"tokens[{number}].secret" must be at least 32 random letters and digits', hint)
+    if len({(one.namespace, one.name or one.namespace) for one in tokens}) < len(tokens):
+        raise ProxyError('two of "tokens" have the same namespace and name', 'give each a "name"')
 
 
 def _check_anchors(anchors: AnchorSettings) -> None:
@@ -160,7 +171,8 @@ def _check_against_upstreams(settings: Settings) -> None:
         if one.forward_token and (one.oauth or any(header.lower() == "authorization" for header in one.headers)):
             raise ProxyError(f'"{name}" has both forward_token and credentials of its own')
     url = next((one.url for one in settings.upstreams.values() if one.primary), None)
-    if settings.pass_paths and (not url or "${namespace}" in url):
-        raise ProxyError("pass_paths needs a primary with a URL that is the same for all namespaces")
+    for name in ("pass_paths", "ready_needs_primary"):
+        if getattr(settings, name) and (not url or "${namespace}" in url):
+            raise ProxyError(f"{name} needs a primary with a URL that is the same for all namespaces")
     if not all(pattern.startswith("/") for pattern in settings.pass_paths):
         raise ProxyError("each of pass_paths must begin with /")

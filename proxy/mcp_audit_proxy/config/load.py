@@ -34,7 +34,7 @@ from mcp_audit_proxy.settings import (
 # Kubernetes defines such variables for every Service, and ours is likely named mcp-audit-something.
 _SERVICE_LINK = re.compile(r".*_(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP)\w*)=.*|.*_PORT=(tcp|udp)://.*")
 _NOT_SETTINGS = (NAMESPACE_VARIABLE, TOKEN_VARIABLE, URL_VARIABLE, CONFIG_VARIABLE)
-_ISSUERS = ("oidc", "github")
+_FOR_SERVE = ("oidc", "github", "tokens")
 _SECTIONS: dict[str, Any] = {
     "oidc": OidcSettings,
     "github": GitHubSettings,
@@ -42,7 +42,7 @@ _SECTIONS: dict[str, Any] = {
     "model": ModelSettings,
     "anchors": AnchorSettings,
 }
-_TABLES = (*_SECTIONS, "policy", "limits", "sources", "upstreams")
+_TABLES = (*_SECTIONS, "tokens", "policy", "limits", "sources", "upstreams")
 _PASTED = {"```": "a Markdown fence", "\u00a0": "a non-breaking space", "\u201c": "curly quotes"}
 _FOR_A_URL = ("headers", "oauth", "ca_file", "client_cert", "client_key", "forward_token")
 _FOR_A_COMMAND = ("args", "env", "cwd")
@@ -133,7 +133,7 @@ def _from_file(
                     entries.append((name, place, entry))
     else:
         table = known_keys(document, Settings.__struct_fields__, "")
-        for unread in () if upstreams else _ISSUERS if target else (*_ISSUERS, "model", "sources"):
+        for unread in () if upstreams else _FOR_SERVE if target else (*_FOR_SERVE, "model", "sources"):
             table.pop(unread, None)
         for name, written in fit(table.pop("upstreams", {}), dict[str, Any], "upstreams", folder).items():
             if upstreams:

@@ -89,7 +89,7 @@ class HttpFront:
         path = request.rel_url.raw_path.rstrip("/")
         if self._operation.takes(path):
             return await self._operation.serve(request, path, self._guard)
-        return WholeResponse(self._operation.health(path) if path in HEALTH_PATHS else self._not_found(), ())
+        return WholeResponse(await self._operation.health(path) if path in HEALTH_PATHS else self._not_found(), ())
 
     def _is_operators(self, request: web.BaseRequest, path: str) -> bool:
         """A server behind us may have a console or metrics of its own, which `pass_paths` then leads to."""

@@ -41,7 +41,7 @@ class Operation:
         settings: Settings,
         authenticator: Authenticator,
         tally: Tally,
-        unready: Callable[[], str | None],
+        unready: Callable[[], Awaitable[str | None]],
         load_metrics: Callable[[], Callable[[], Awaitable[bytes]]],
         load_console: Callable[[], Handler],
     ) -> None:
@@ -53,8 +53,8 @@ class Operation:
         self._metrics = functools.cache(load_metrics)
         self._console = functools.cache(load_console) if settings.console else None
 
-    def health(self, path: str) -> Answer:
-        problem = path == "/readyz" and self._unready()
+    async def health(self, path: str) -> Answer:
+        problem = path == "/readyz" and await self._unready()
         return Answer(503 if problem else 200, orjson.dumps({"status": problem or "ok"}), [JSON])
 
     def takes(self, path: str) -> bool:

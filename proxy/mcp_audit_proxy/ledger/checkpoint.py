@@ -1,6 +1,7 @@
 """Checkpoints are C2SP signed notes (Ed25519). Nothing in a note is believed until its signature holds."""
 
 import os
+import re
 from base64 import b64decode, b64encode
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +15,8 @@ from mcp_audit_proxy.errors import Tampered
 
 _ED25519 = b"\1"
 _PRIVATE = "PRIVATE+KEY+"
+# For a program that can make random bytes and cannot derive a key's id, as a Helm template.
+_SEED = "SEED+"
 _DASH = "\N{EM DASH} "
 
 
@@ -128,6 +131,11 @@ class SigningKey:
     @classmethod
     def parse(cls, text: str) -> "SigningKey":
         """Raises ValueError."""
+        if text.startswith(_SEED):
+            origin, _, encoded = text.removeprefix(_SEED).partition("+")
+            if not re.fullmatch("[!-~]+", origin):
+                raise ValueError("an origin is ASCII without spaces")
+            return cls(origin, b64decode(encoded, validate=True))
         origin, key_id, seed = _decode_key(text.removeprefix(_PRIVATE))
         key = cls(origin, seed)
         if key.verifier.id != key_id:

@@ -1,5 +1,6 @@
 """Requests to an upstream's host. They carry its own credentials, and are sent at most once."""
 
+import asyncio
 import functools
 import ssl
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ from mcp_audit_proxy.upstreams.base import Failure
 
 log = structlog.get_logger()
 
-_CONNECT_SECONDS = 15
+_CONNECT_SECONDS, _PROBE_SECONDS = 15, 0.5
 # Below the 5 s after which uvicorn and Node close an idle connection. A POST that meets such a
 # close cannot be told from one that ran, and may not be repeated.
 _IDLE_SECONDS = 4
@@ -43,6 +44,17 @@ def tls_context(name: str, settings: UpstreamSettings, *, also_public: bool = Fa
         hint = "ca_file, client_cert and client_key must be PEM files, the key without a password"
         raise ProxyError(f'cannot load the certificates of upstream "{name}": {error}', hint) from None
     return context
+
+
+async def is_listening(url: str | None) -> bool:
+    """Whether a server takes connections. Nothing is sent."""
+    try:
+        async with asyncio.timeout(_PROBE_SECONDS):
+            _, writer = await asyncio.open_connection((target := URL(url or "")).host, target.port)
+    except (OSError, ValueError):
+        return False
+    writer.close()
+    return True
 
 
 class Remote:
