@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 TOOLS := .tools
 export PATH := $(CURDIR)/$(TOOLS)/node/bin:$(CURDIR)/$(TOOLS)/npm/node_modules/.bin:$(PATH)
 
-.PHONY: demo test lint tools benchmark constraints
+.PHONY: demo test lint tools binary n8n benchmark constraints
 
 demo: $(VENV)/.installed
 	$(BIN)/mcp-audit-proxy demo
@@ -20,6 +20,20 @@ lint: $(VENV)/.developer
 
 benchmark: tools
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# In an environment of its own, so that nothing of the tests' gets in.
+binary:
+	$(PYTHON) -m venv --clear build/binary
+	build/binary/bin/pip install --quiet -c constraints.txt '.[otel]' pyinstaller
+	build/binary/bin/pyinstaller --noconfirm --log-level WARN --workpath build/binary/work deploy/binary/mcp-audit-proxy.spec
+
+# Real n8n (2.3 GB), in a network of its own that has loopback alone.
+n8n: tools $(TOOLS)/n8n/.installed
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest tests/n8n/real_n8n.py $(ARGS)'
+
+$(TOOLS)/n8n/.installed: tests/n8n/install.sh | tools
+	bash tests/n8n/install.sh $(TOOLS)/n8n
+	touch $@
 
 # Other people's servers, clients and proxies, for the tests and benchmarks that use them.
 tools: $(VENV)/.developer $(TOOLS)/.installed

@@ -25,7 +25,7 @@ PAGES = {
     "Text search, a full page": "calls?contains=delivery",
     "A call": "calls/{call_id}",
     "Its receipt": "calls/{call_id}/receipt",
-    "Its session": "session?namespace=support&label={session}",
+    "Its session": "calls/{call_id}/session",
     "Memory search": "memory?namespace=support&query=delivery",
     "Tools": "tools",
     "Tokens": "tokens",

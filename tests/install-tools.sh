@@ -22,6 +22,12 @@ if ! command -v minio >/dev/null; then
   micromamba create --yes --quiet --prefix "$tools/minio" --channel conda-forge minio-server
 fi
 
+if ! command -v kube-apiserver >/dev/null; then
+  command -v micromamba >/dev/null || { echo "error: install micromamba, for Kubernetes and Helm" >&2; exit 1; }
+  micromamba create --yes --quiet --prefix "$tools/kubernetes" --channel conda-forge \
+    kubernetes-helm kubernetes-server=1.34.3 kubernetes-client=1.34 etcd actionlint docker-compose
+fi
+
 npm install --prefix "$tools/npm" --no-audit --no-fund --no-update-notifier --loglevel error \
   @modelcontextprotocol/conformance@0.2.0-alpha.12 \
   @modelcontextprotocol/server-everything \

@@ -144,10 +144,13 @@ class Home:
             found += [repr(self.sql(f"SELECT * FROM {table}")).encode()]
         return b"".join(found)
 
-    async def serve(self, *arguments, env=None, **options):
+    async def serve(self, *arguments, **options):
+        return await self.start("serve", "--port", "0", *arguments, **options)
+
+    async def start(self, *arguments, env=None, **options):
         log = self.path.parent / f"serve-{self.path.name}-{os.urandom(4).hex()}.log"
         with log.open("wb") as stderr:
-            process = await self.spawn("serve", "--port", "0", *arguments, env=env, stderr=stderr, **options)
+            process = await self.spawn(*arguments, env=env, stderr=stderr, **options)
         line = await process.stdout.readline()
         assert line, log.read_text()
         return Proxy(self, process, line.split()[0].decode(), log)

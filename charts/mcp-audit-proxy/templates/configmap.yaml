@@ -1,0 +1,9 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "mcp-audit-proxy.name" . }}
+  labels: {{- include "mcp-audit-proxy.labels" . | nindent 4 }}
+  annotations:
+    mcp-audit-proxy/store: {{ include "mcp-audit-proxy.store" . }}
+data:
+  audit.toml: | {{- include "mcp-audit-proxy.settings" . | nindent 4 }}
