@@ -111,15 +111,16 @@ async def test_the_n8n_compose_file_serves_what_the_workflows_call_and_stray_arg
     assert (await client.data("get_memory_stats", **strays))["namespace"] == "n8n/ada"
 
 
-async def test_the_postgres_compose_file_makes_its_keys_once_and_anchors_in_minio(home, postgres, tmp_path):
+async def test_the_postgres_compose_file_makes_its_keys_and_bucket_once_and_anchors_in_minio(home, postgres, tmp_path):
     services, variables = compose("postgres")
     with running_minio(tmp_path) as url:
-        bucket = Bucket(url)
+        place = Bucket(url).environment
+        del place["MCP_AUDIT_ANCHORS_S3_BUCKET"]
         home.use_postgres(postgres.url)
-        home.environment = variables | home.environment | bucket.environment | {"PATH": variables["PATH"]}
-        for _ in range(2):
+        home.environment = variables | home.environment | place | {"PATH": variables["PATH"]}
+        for once in ("keys", "bucket") * 2:
             subprocess.run(
-                [word.replace("$$", "$") for word in services["keys"]["entrypoint"]], env=home.environment, check=True
+                [word.replace("$$", "$") for word in services[once]["entrypoint"]], env=home.environment, check=True
             )
         client = await (await home.serve()).client(token=variables["AGENT_TOKEN"])
         await client.data("store_memory", text="kept")

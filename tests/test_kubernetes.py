@@ -94,7 +94,15 @@ def release(cluster, home):
 
 
 @pytest.mark.parametrize(
-    "values", [{}, SIDECAR, EVERYTHING, EVERYTHING | SIDECAR, *(one for one in DOCS if "resources" not in one)]
+    "values",
+    [
+        {},
+        SIDECAR | {"maintenance": True},
+        SIDECAR,
+        EVERYTHING,
+        EVERYTHING | SIDECAR,
+        *(one for one in DOCS if "resources" not in one),
+    ],
 )
 def test_each_mode_lints_and_is_accepted_under_the_restricted_profile(cluster, values):
     cluster.helm("lint", "--strict", CHART, values=values)
@@ -119,6 +127,8 @@ def test_each_mode_lints_and_is_accepted_under_the_restricted_profile(cluster, v
         ({"env": [{"name": "MCP_AUDIT_HOME", "value": "/tmp"}]}, "the chart decides"),
         ({"server": {"image": "a", "port": 8800}}, "must differ"),
         ({"server": {"image": "a", "volumeMounts": [{"name": "audit-keys", "mountPath": "/k"}]}}, "must not mount"),
+        ({"server": {"image": "a", "args": ["--host=0.0.0.0"]}, "networkPolicy": {"enabled": False}}, "around"),
+        ({"ingress": {"enabled": True, "host": "mcp.example.com"}}, "tlsSecret"),
         ({"replicaCount": 1}, "replicaCount"),
     ],
 )
@@ -142,8 +152,15 @@ async def test_a_sidecar_keeps_its_keys_tokens_and_log_through_upgrade_and_reins
     assert "would fork it" in release.install(values | POSTGRES, fails=True)
     rendered = yaml.safe_load_all(release.helm("template", "audit", CHART, "--show-only", "templates/keys.yaml"))
     assert "immutable" in release.cluster.apply(release.namespace, rendered, fails=True)
-    values["tokens"] = {"admin": {"scopes": ["audit"]}}
+    values["tokens"] = {"admin": {"generation": 2}}
+    ready = '--patch={"status": {"replicas": 1, "readyReplicas": 1}}'
+    release.cluster.run("kubectl", "patch", "-n", release.namespace, "deployment", NAME, "--subresource=status", ready)
     release.install(values)
+    volume = release.home.path.parent / NAME
+    volume.rename(volume.with_name("elsewhere"))
+    with pytest.raises(AssertionError, match="require_log forbids"):
+        await release.start()
+    volume.with_name("elsewhere").replace(volume)
     release.helm("uninstall", "audit")
     left = release.cluster.get(release.namespace, "deployments,services,configmaps,networkpolicies,secrets,pvc")[
         "items"
@@ -165,7 +182,12 @@ async def test_a_gateway_on_postgres_runs_several_upstreams_with_supplied_keys(r
     release.secret("database", url=postgres.url)
     release.secret("credentials", REMOTE_KEY="a secret")
     upstreams = {
-        "local": {"command": STDIO_SERVER[0], "args": STDIO_SERVER[1:], "timeout_seconds": 30},
+        "local": {
+            "command": STDIO_SERVER[0],
+            "args": [*STDIO_SERVER[1:], 3000],
+            "env": {"N": 1},
+            "timeout_seconds": 30,
+        },
         "remote": {"url": upstream.url, "headers": {"X-Key": "${REMOTE_KEY}"}},
     }
     release.install(
@@ -193,10 +215,12 @@ async def test_another_chart_includes_the_sidecar_as_the_docs_say(release, upstr
     [template] = re.findall(r"```helm\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.S)
     shutil.copytree(CHART, tmp_path / "own/charts/mcp-audit-proxy")
     (tmp_path / "own/templates").mkdir()
-    (tmp_path / "own/templates/deployment.yaml").write_text(template)
+    before = "".join(line for line in template.splitlines(True) if "rollout" not in line)
     (tmp_path / "own/Chart.yaml").write_text("{apiVersion: v2, name: own, version: 1.0.0}")
     values = {"mcp-audit-proxy": release.ports | {"server": {"existing": True, "port": upstream.port}}}
-    release.helm("install", "audit", tmp_path / "own", values=values)
+    for text in (before, template):
+        (tmp_path / "own/templates/deployment.yaml").write_text(text)
+        release.helm("upgrade", "--install", "audit", tmp_path / "own", values=values)
     [deployment] = release.cluster.get(release.namespace, "deployments")["items"]
     selector = release.cluster.get(release.namespace, "service", NAME)["spec"]["selector"]
     assert selector.items() <= deployment["spec"]["template"]["metadata"]["labels"].items()

@@ -44,6 +44,7 @@ keys:
   existingSecret: ""
 
 # The first tokens, by name. Each takes namespace, scopes, tools and delegate; null removes one.
+# Raising its `generation` replaces one.
 tokens:
   agent: {}
   admin: {scopes: [admin]}
@@ -64,8 +65,10 @@ postgres:
   existingSecret: ""
   key: url
   schema: mcp_audit
-# Set this for the one upgrade that follows a `move` or `restore` to another database or volume.
+# Allows an upgrade to another database or volume. The proxy then starts only if it finds a log there.
 storeHasMoved: false
+# Keeps the pod, without the proxy running in it, for `move`, `restore` and `recover`.
+maintenance: false
 
 replicas: 1
 autoscaling:
@@ -96,6 +99,8 @@ ingress:
   className: ""
   host: ""
   tlsSecret: ""
+  # Instead, if a load balancer or the controller's default certificate provides TLS.
+  tlsElsewhere: false
   # Also serve /ui there.
   console: false
   annotations: {}

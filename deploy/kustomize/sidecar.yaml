@@ -3,11 +3,11 @@ kind: Deployment
 metadata:
   name: any
 spec:
-  # The log is in SQLite, and two pods must never have it, even during an update.
+  # The log is in SQLite. The old pod and the new can overlap only on one node, where sharing it is safe.
   replicas: 1
   strategy:
-    type: Recreate
-    rollingUpdate: null
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
   template:
     metadata:
       labels:

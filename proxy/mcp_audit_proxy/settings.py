@@ -219,6 +219,7 @@ class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     database_url: str | None = None
     database_schema: str = "mcp_audit"
     failover_seconds: Annotated[float, Meta(ge=1, le=3600)] = 20
+    require_log: bool = False
     keys_dir: Path | None = None
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000

@@ -22,10 +22,18 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ .Values.persistence.existingClaim | default (include "mcp-audit-proxy.name" .) }}
 {{- end }}
 
+{{/* "true" once the log is known to have been begun. */}}
+{{- define "mcp-audit-proxy.begun" -}}
+{{- $name := include "mcp-audit-proxy.name" . -}}
+{{- $noted := lookup "v1" "ConfigMap" .Release.Namespace $name | default dict | dig "metadata" "annotations" "mcp-audit-proxy/begun" "" -}}
+{{- $ready := lookup "apps/v1" "Deployment" .Release.Namespace $name | default dict | dig "status" "readyReplicas" 0 -}}
+{{- if or $noted $ready .Values.storeHasMoved }}true{{ end -}}
+{{- end }}
+
 {{/* Where the log is. */}}
 {{- define "mcp-audit-proxy.store" -}}
 {{- if .Values.postgres.existingSecret -}}
-the PostgreSQL schema {{ .Values.postgres.schema }}
+the schema {{ .Values.postgres.schema }} at {{ .Values.postgres.existingSecret }}/{{ .Values.postgres.key }}
 {{- else -}}
 the volume {{ include "mcp-audit-proxy.claim" . }}
 {{- end -}}

@@ -1,6 +1,6 @@
 {{/* The parts of a pod. Another chart includes them with this chart's context, from its .Subcharts. */}}
 
-{{/* For a Deployment's spec. Two pods must never have one SQLite store, even during an update. */}}
+{{/* For a Deployment's spec. With SQLite, the old pod stops before the new one is made. */}}
 {{- define "mcp-audit-proxy.rollout" -}}
 {{- if not .Values.autoscaling.enabled -}}
 replicas: {{ .Values.replicas }}
@@ -8,6 +8,9 @@ replicas: {{ .Values.replicas }}
 strategy:
 {{- if .Values.postgres.existingSecret }}
   rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+{{- else if .Values.server.existing }}
+  {{- /* A Deployment that is running cannot be patched to Recreate. Its pods overlap only on one node, which is safe. */}}
+  rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
 {{- else }}
   type: Recreate
 {{- end }}
@@ -19,7 +22,7 @@ mcp-audit-proxy/name: {{ include "mcp-audit-proxy.name" . | quote }}
 {{- end }}
 
 {{- define "mcp-audit-proxy.podAnnotations" -}}
-mcp-audit-proxy/settings: {{ include "mcp-audit-proxy.settings" . | sha256sum | quote }}
+mcp-audit-proxy/settings: {{ print (include "mcp-audit-proxy.settings" .) (include "mcp-audit-proxy.tokens" .) | sha256sum | quote }}
 {{- end }}
 
 {{/* Services go on sending a pod calls for a moment after it has been told to stop. */}}
@@ -56,9 +59,14 @@ seccompProfile: {type: RuntimeDefault}
   {{- if or .Values.server.image .Values.server.existing }}
   restartPolicy: Always
   {{- end }}
+  {{- if .Values.maintenance }}
+  command: [tini, --, sleep, infinity]
+  {{- else }}
   args: [serve]
+  {{- end }}
   env:
     - {name: HOME, value: /tmp}
+    - {name: HF_HOME, value: /var/lib/mcp-audit-proxy/models}
     - {name: MCP_AUDIT_CONFIG, value: /etc/mcp-audit-proxy/settings/audit.toml}
     - {name: MCP_AUDIT_KEYS_DIR, value: /etc/mcp-audit-proxy/keys}
     - {name: MCP_AUDIT_HOME, value: /var/lib/mcp-audit-proxy/data}
@@ -80,6 +88,7 @@ seccompProfile: {type: RuntimeDefault}
   ports:
     - {name: audit-mcp, containerPort: {{ int .Values.port }}}
     - {name: audit-admin, containerPort: {{ int .Values.adminPort }}}
+  {{- if not .Values.maintenance }}
   startupProbe:
     httpGet: {path: /healthz, port: audit-admin}
     periodSeconds: 1
@@ -89,6 +98,7 @@ seccompProfile: {type: RuntimeDefault}
     httpGet: {path: /healthz, port: audit-admin}
     timeoutSeconds: 5
     failureThreshold: 6
+  {{- end }}
   readinessProbe:
     httpGet: {path: /readyz, port: audit-admin}
     periodSeconds: 3

@@ -35,10 +35,24 @@ TOKEN_{{ . | upper | replace "-" "_" }}
   {{- $_ := mergeOverwrite $settings (dict "upstreams" (dict "main" $main) "ready_needs_primary" true) -}}
 {{- end -}}
 
+{{- if include "mcp-audit-proxy.begun" . }}{{ $_ := set $settings "require_log" true }}{{ end -}}
+
+{{- /* Helm reads every number as a float, and would write the argument 3000 as 3000.0. */ -}}
+{{- range $upstream := $settings.upstreams -}}
+  {{- with $upstream.args -}}
+    {{- $words := list -}}
+    {{- range . }}{{ $words = append $words (ternary . (toJson .) (kindIs "string" .)) }}{{ end -}}
+    {{- $_ := set $upstream "args" $words -}}
+  {{- end -}}
+  {{- range $table := list $upstream.env $upstream.headers -}}
+    {{- range $key, $value := $table }}{{ if kindIs "float64" $value }}{{ $_ := set $table $key (toJson $value) }}{{ end }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+
 {{- $tokens := $settings.tokens | default list -}}
 {{- range $token, $terms := include "mcp-audit-proxy.tokens" . | fromJson -}}
   {{- $secret := printf "${%s}" (include "mcp-audit-proxy.tokenVariable" $token) -}}
-  {{- $tokens = append $tokens (merge (dict "name" $token "secret" $secret) $terms) -}}
+  {{- $tokens = append $tokens (merge (dict "name" $token "secret" $secret) (omit $terms "generation")) -}}
 {{- end -}}
 {{- if $tokens }}{{ $_ := set $settings "tokens" $tokens }}{{ end -}}
 {{- toToml $settings -}}

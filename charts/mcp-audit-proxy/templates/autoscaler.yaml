@@ -13,6 +13,6 @@ spec:
     - type: ContainerResource
       containerResource:
         name: cpu
-        container: {{ if dig "requests" "cpu" "" .Values.server.resources | and .Values.server.image }}server{{ else }}audit-proxy{{ end }}
+        container: {{ if dig "requests" "cpu" "" (.Values.server.resources | default dict) | and .Values.server.image }}server{{ else }}audit-proxy{{ end }}
         target: {type: Utilization, averageUtilization: {{ .Values.autoscaling.targetCPUUtilizationPercentage }}}
 {{- end }}

@@ -42,7 +42,9 @@ spec:
           {{- $profile := include "mcp-audit-proxy.securityContext" . | fromYaml }}
           securityContext: {{- mergeOverwrite $profile .Values.server.securityContext | toYaml | nindent 12 }}
           volumeMounts:
+            {{- if not (contains `"mountPath":"/tmp"` (toJson .Values.server.volumeMounts)) }}
             - {name: server-tmp, mountPath: /tmp}
+            {{- end }}
             {{- with .Values.server.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       {{- else }}
       containers: {{- include "mcp-audit-proxy.container" . | nindent 8 }}

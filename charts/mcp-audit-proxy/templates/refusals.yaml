@@ -37,11 +37,25 @@
   {{- fail "port, adminPort and server.port share the pod, and must differ" -}}
 {{- end -}}
 {{- range $server.volumeMounts -}}
-  {{- if hasPrefix "audit-" .name }}{{ fail "the server must not mount the proxy's volumes, which hold the log and its keys" }}{{ end -}}
+  {{- $mount := .name -}}
+  {{- $sources := list -}}
+  {{- range $.Values.volumes -}}
+    {{- if eq .name $mount }}{{ $sources = list (dig "persistentVolumeClaim" "claimName" "" .) (dig "secret" "secretName" "" .) }}{{ end -}}
+  {{- end -}}
+  {{- $keys := $.Values.keys.existingSecret | default (printf "%s-keys" $name) -}}
+  {{- if or (hasPrefix "audit-" $mount) (has (include "mcp-audit-proxy.claim" $) $sources) (has $keys $sources) -}}
+    {{- fail "the server must not mount the proxy's volumes, which hold the log and its keys" -}}
+  {{- end -}}
+{{- end -}}
+{{- if and (not .Values.networkPolicy.enabled) (contains "0.0.0.0" (toJson (pick $server "env" "args" "command"))) -}}
+  {{- fail "a server on 0.0.0.0 with no NetworkPolicy can be called around the proxy: bind it to 127.0.0.1" -}}
 {{- end -}}
 {{- if and $server.existing .Values.autoscaling.enabled -}}
   {{- fail "with server.existing the Deployment is your chart's, and so is its autoscaler" -}}
 {{- end -}}
 {{- if and .Values.ingress.enabled (not .Values.ingress.host) -}}
   {{- fail "an Ingress needs ingress.host" -}}
+{{- end -}}
+{{- if and .Values.ingress.enabled (not (or .Values.ingress.tlsSecret .Values.ingress.tlsElsewhere)) -}}
+  {{- fail "tokens travel through the Ingress: set ingress.tlsSecret, or ingress.tlsElsewhere if something else provides TLS" -}}
 {{- end -}}

@@ -37,22 +37,27 @@ services:
       retries: 30
     volumes: ["postgres:/var/lib/postgresql"]
   minio:
-    image: &minio-image minio/minio:RELEASE.2025-09-07T16-13-09Z
+    # MinIO publishes no images, so this is conda-forge's build.
+    build:
+      dockerfile_inline: |
+        FROM mambaorg/micromamba:2
+        RUN micromamba install --yes --name base --channel conda-forge minio-server && mkdir /home/mambauser/data
     restart: unless-stopped
-    command: [server, /data]
+    command: [minio, server, /home/mambauser/data]
     environment: {MINIO_ROOT_USER: audit, MINIO_ROOT_PASSWORD: *minio, MINIO_UPDATE: "off", MINIO_BROWSER: "off"}
-    healthcheck:
-      test: [CMD, mc, ready, local]
-      interval: 2s
-      retries: 30
-    volumes: ["minio:/data"]
+    volumes: ["minio:/home/mambauser/data"]
   bucket:
-    image: *minio-image
-    entrypoint: [mc, mb, --with-lock, --ignore-existing, store/audit]
-    environment:
-      MC_HOST_store: http://audit:${MINIO_PASSWORD}@minio:9000
-    depends_on:
-      minio: {condition: service_healthy}
+    <<: *proxy
+    depends_on: [minio]
+    entrypoint:
+      - python
+      - -c
+      - |
+        import os, boto3, botocore.config
+        patient = botocore.config.Config(retries={"mode": "standard", "max_attempts": 10})
+        s3 = boto3.client("s3", "us-east-1", endpoint_url=os.environ["MCP_AUDIT_ANCHORS_S3_ENDPOINT_URL"], config=patient)
+        if not any(bucket["Name"] == "audit" for bucket in s3.list_buckets()["Buckets"]):
+            s3.create_bucket(Bucket="audit", ObjectLockEnabledForBucket=True)
 volumes:
   audit:
   postgres:

@@ -48,7 +48,7 @@ def place_of(settings: Settings) -> str:
 
 @asynccontextmanager
 async def open_folder(settings: Settings, *, create: bool = False) -> AsyncIterator[Folder]:
-    home, local = settings.home, not settings.database_url
+    home, local, create = settings.home, not settings.database_url, create and not settings.require_log
     if local and not create and not (home / DATABASE_FILE).exists() and not (home / CHECKPOINTS).exists():
         raise _no_log(settings)
     if (not local or settings.keys_dir) and not keys_exist(settings.keys_folder):
@@ -84,7 +84,8 @@ async def is_empty(database: Database) -> bool:
 
 def _no_log(settings: Settings) -> NoLog:
     setting = "MCP_AUDIT_DATABASE_SCHEMA" if settings.database_url else "MCP_AUDIT_HOME"
-    return NoLog(f"there is no log in {place_of(settings)}", f"start one with `serve`, or set {setting}")
+    way = "require_log forbids a new one; restore it" if settings.require_log else "start one with `serve`"
+    return NoLog(f"there is no log in {place_of(settings)}", f"{way}, or set {setting}")
 
 
 def _turn_at(home: Path) -> AbstractAsyncContextManager[object]:
