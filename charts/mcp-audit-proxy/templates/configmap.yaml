@@ -1,7 +1,6 @@
 apiVersion: v1
 kind: ConfigMap
-meta    mcp-audit-proxy/begun: {{ include "mcp-audit-proxy.begun" . | quote }}
-data:
+metadata:
   name: {{ include "mcp-audit-proxy.name" . }}
   labels: {{- include "mcp-audit-proxy.labels" . | nindent 4 }}
   annotations:
