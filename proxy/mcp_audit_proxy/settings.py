@@ -234,6 +234,7 @@ class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     allowed_hosts: list[str] = []
     allowed_origins: list[str] = []
     max_frame_bytes: Annotated[int, Meta(ge=1024, le=512 << 20)] = 32 << 20
+    max_buffered_bytes: Count = 512 << 20
     max_calls: Count = 10_000
     max_children: Count = 32
     child_idle_seconds: Seconds = 900

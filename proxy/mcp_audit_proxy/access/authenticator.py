@@ -4,11 +4,12 @@ import time
 from collections import OrderedDict
 from typing import TYPE_CHECKING
 
+import structlog
 from msgspec import structs
 
 from mcp_audit_proxy.access.identity import Identity, Standing
 from mcp_audit_proxy.access.limits import Limiter
-from mcp_audit_proxy.access.tokens import TOKEN_PREFIX, find_token, token_hash
+from mcp_audit_proxy.access.tokens import TOKEN_PREFIX, find_token, is_as_recorded, token_hash
 from mcp_audit_proxy.ledger.log import Log, namespace_named
 from mcp_audit_proxy.ledger.namespaces import MAX_NAME_LENGTH
 from mcp_audit_proxy.protocol.frames import FORBIDDEN, INVALID_REQUEST, Refusal
@@ -17,6 +18,8 @@ from mcp_audit_proxy.tasks import Tasks
 
 if TYPE_CHECKING:
     from mcp_audit_proxy.access.federation import Federation
+
+logger = structlog.get_logger()
 
 _POLL_SECONDS = 0.25
 # With no news of revocations for this long, the store is asked about every request.
@@ -81,11 +84,16 @@ class Authenticator:
 
     async def _look_up(self, secret: str) -> Identity | None:
         revocations = self._revocations
-        if not (token := await find_token(self._log, token_hash(secret))):
+        if not (token := await find_token(self._log, hashed := token_hash(secret))):
             # One of ours, however mistyped, is never shown to anyone else.
             ours = secret.startswith(TOKEN_PREFIX)
             return await self._federation.identify(secret) if self._federation and not ours else None
         if token.revoked_us is not None:
+            return None
+        if secret not in self._known and not await is_as_recorded(self._log, token, hashed):
+            logger.error(
+                "a token's row is not what its records say", token=token.id, hint="run `mcp-audit-proxy verify`"
+            )
             return None
         if revocations != self._revocations:
             # A poll ran between our reading the token and our remembering it; make it look again.

@@ -9,15 +9,11 @@ from mcp_audit_proxy.access.tokens import Token, add_token, find_token, list_tok
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.ledger.log import Log
 from mcp_audit_proxy.settings import DeclaredToken
-from mcp_audit_proxy.store import index
 from mcp_audit_proxy.store.database import Rejected
 
 logger = structlog.get_logger()
 
 _ACTOR = {"actor": "the setting tokens"}
-_EVER_MADE = """
-    SELECT 1 FROM entries e JOIN records USING (idx) WHERE e.call IS NULL AND e.kind = 'token' AND {leaf} ->> 'hash' = ?
-"""
 
 
 async def declare_tokens(log: Log, declared: Iterable[DeclaredToken]) -> None:
@@ -43,8 +39,7 @@ async def declare_tokens(log: Log, declared: Iterable[DeclaredToken]) -> None:
 
 async def _make(log: Log, one: DeclaredToken, name: str, hashed: str, terms: Terms) -> Token | None:
     """An erasure takes a token's row, and leaves its hash in the log."""
-    await index.catch_up(log.database)
-    if not await log.database.fetch(_EVER_MADE, hashed):
+    if not await log.vouched("token", None, hash=hashed):
         try:
             return await add_token(log, hashed, one.namespace, name, one.scopes, None, _ACTOR, terms)
         except Rejected:

@@ -128,6 +128,16 @@ async def find_token(log: Log, hashed: str) -> Token | None:
     return next(iter(await _select(log, "WHERE hash = ?", hashed)), None)
 
 
+async def is_as_recorded(log: Log, token: Token, hashed: str) -> bool:
+    """Whether the log says what its row says: that it was made with these rights, and has not been revoked."""
+    ns, row = token.namespace.id, (hashed, list(token.scopes), token.expires_us, token.terms)
+    made = [
+        (leaf["hash"], leaf["scopes"], leaf["expires"], msgspec.convert(leaf["terms"], Terms))
+        for leaf in await log.vouched("token", ns, token=token.id)
+    ]
+    return row in made and not await log.vouched("revocation", ns, token=token.id)
+
+
 async def _select(log: Log, clause: str, *params: str) -> list[Token]:
     query = f"SELECT id, ns, sealed, scopes, terms, created, expires, revoked FROM tokens {clause}"
     tokens = []

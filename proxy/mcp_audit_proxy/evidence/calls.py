@@ -1,6 +1,6 @@
 """Finds calls. A page costs the same however long the log is."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,10 @@ from mcp_audit_proxy.evidence.masking import mask_name
 from mcp_audit_proxy.ledger.log import Log
 from mcp_audit_proxy.store import index
 from mcp_audit_proxy.times import iso_time
+
+_RARER_FIRST = ("session", "principal", "tool", "ns", "outcome", "upstream")
+_COUNTED = 50_000
+_UNINDEXED = " || ''"
 
 _SELECT = f"""
     SELECT c.idx, c.outcome, leaf,
@@ -118,8 +122,23 @@ async def conditions(log: Log, wanted: CallFilter, size: int) -> tuple[str, list
     for column, text in (("upstream", wanted.upstream), ("outcome", wanted.outcome)):
         if text is not None:
             choices[column] = [text]
-    where = "".join(f" AND c.{column} " + ("= ?" if len(v) == 1 else "{one_of}") for column, v in choices.items())
-    return f"AND c.idx < ?{where}", [end, *(v[0] if len(v) == 1 else v for v in choices.values())], start
+    tests = {column: ("= ?", v[0]) if len(v) == 1 else ("{one_of}", v) for column, v in choices.items()}
+    rarest = await _rarest(log, tests, start, end) if len(tests) > 1 else None
+    # `||` keeps a database from going by another column's index.
+    where = "".join(
+        f" AND c.{column}{'' if rarest in (None, column) else _UNINDEXED} {test}" for column, (test, _) in tests.items()
+    )
+    return f"AND c.idx < ?{where}", [end, *(value for _, value in tests.values())], start
+
+
+async def _rarest(log: Log, tests: Mapping[str, tuple[str, Any]], start: int, end: int) -> str:
+    """The column whose test the fewest calls pass. SQLite has no statistics, and would take any."""
+    counts: dict[str, int] = {}
+    for column in sorted(tests, key=_RARER_FIRST.index):
+        test, value = tests[column]
+        query = f"SELECT count(*) FROM (SELECT 1 FROM calls WHERE {column} {test} AND idx >= ? AND idx < ? LIMIT ?) few"
+        [(counts[column],)] = await log.database.fetch(query, value, start, end, min([_COUNTED, *counts.values()]))
+    return min(counts, key=counts.__getitem__)
 
 
 async def _summaries(log: Log, where: str, params: list[Any], start: int) -> AsyncIterator[CallSummary]:

@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 import orjson
 
 from mcp_audit_proxy.errors import Tampered
-from mcp_audit_proxy.ledger.head import LEAF_MAC
 from mcp_audit_proxy.ledger.log import Log
-from mcp_audit_proxy.ledger.merkle import leaf_hash
 from mcp_audit_proxy.ledger.record import Payload
+from mcp_audit_proxy.ledger.vouching import is_authentic
 from mcp_audit_proxy.plugin import Reader
 from mcp_audit_proxy.store import index
 
@@ -17,8 +16,8 @@ T = TypeVar("T")
 
 LOWEST_INDEX = -(1 << 63)
 _PAGE = 1000
-_INLINE_BYTES = 16 << 10
-_PAGE_BYTES = 16 << 20
+_INLINE_BYTES = 4 << 10
+_PAGE_BYTES = 4 << 20
 
 SMALL_SEALED = f"CASE WHEN length(sealed) <= {_INLINE_BYTES} THEN sealed END, length(sealed)"
 """Select this last, and `with_payloads` fetches the large ones a few at a time."""
@@ -33,17 +32,19 @@ async def pages(reader: Reader, query: str, start: int, *params: Any) -> AsyncIt
 
 async def with_payloads(reader: Reader, rows: Sequence[Any]) -> AsyncIterator[list[Any]]:
     """Yield the rows in parts, each with its sealed payload in the place that `SMALL_SEALED` left."""
-    part, size = [], 0
-    for row in rows:
+    start, size, large = 0, 0, []
+    for end, row in enumerate(rows, 1):
         if row[-2] is None and row[-1] is not None:
-            [(sealed,)] = await reader.fetch("SELECT sealed FROM records WHERE idx = ?", row[0])
-            row = (*row[:-2], sealed, row[-1])
+            large.append(row[0])
             size += row[-1]
-        part.append(row)
-        if size > _PAGE_BYTES:
+        if size > _PAGE_BYTES or end == len(rows):
+            part = list(rows[start:end])
+            if large:
+                found = dict(await reader.fetch("SELECT idx, sealed FROM records WHERE idx {one_of}", large))
+                # It may have been erased since its length was read.
+                part = [(*one[:-2], found[one[0]], len(found[one[0]])) if one[0] in found else one for one in part]
             yield part
-            part, size = [], 0
-    yield part
+            start, size, large = end, 0, []
 
 
 def read_leaf(idx: int, text: object) -> dict[str, Any]:
@@ -76,7 +77,7 @@ async def newest_leaf(log: Log, kind: str, field: str, value: str) -> dict[str, 
                 ORDER BY e.kind DESC, e.ns DESC, e.idx DESC LIMIT 1"""
     for idx, text, mac in await log.database.fetch(query, kind, value):
         # Work is skipped on its word, so a planted one must not count.
-        if mac != log.namespaces.system.mac(LEAF_MAC + leaf_hash(text)):
+        if not is_authentic(log.namespaces.system, text, mac):
             raise Tampered("it is not the record that was written", idx, "run `mcp-audit-proxy verify`")
         return read_leaf(idx, text)
     return None

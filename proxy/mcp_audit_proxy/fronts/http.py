@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import cast
 
 import structlog
@@ -11,6 +12,7 @@ from mcp_audit_proxy.access.authenticator import Authenticator
 from mcp_audit_proxy.access.sources import Unreachable
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.fronts import guard, http_request
+from mcp_audit_proxy.fronts.bulk import Bulk
 from mcp_audit_proxy.fronts.challenges import A2A_PATH, CARD_PATH, METADATA_PATH, Challenges
 from mcp_audit_proxy.fronts.guard import Guard
 from mcp_audit_proxy.fronts.http_sink import HttpSink, WholeResponse
@@ -51,6 +53,7 @@ class HttpFront:
         """`endpoints` maps what follows the MCP path."""
         self._limit = settings.max_frame_bytes
         self.mcp_path = settings.mcp_path.rstrip("/")
+        self._bulk = Bulk(settings)
         self._guard = Guard(settings)
         self._passage = Passage(settings) if settings.pass_paths else None
         self._challenges = Challenges(settings)
@@ -168,7 +171,9 @@ class HttpFront:
         body, caller, posted = b"", http_request.caller_of(request, sink.identity), request.method == "POST"
         if posted:
             try:
-                body = http_request.read_now(request, self._limit) or await http_request.read(request, self._limit)
+                body = http_request.read_now(request, self._limit) or await http_request.read(
+                    request, self._limit, partial(self._bulk.take, sink.identity.tenant.id)
+                )
             except Refusal as too_large_or_cut:
                 refusal = too_large_or_cut
         # Looked up only now, since a reload may have come while the body was arriving.

@@ -1,18 +1,21 @@
 """Reads an HTTP request, within its limits, and so that an upstream cannot read it differently."""
 
+import asyncio
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from aiohttp import web
 from multidict import CIMultiDict
 
 from mcp_audit_proxy.access.identity import Identity
+from mcp_audit_proxy.fronts.bulk import LARGE_BYTES
 from mcp_audit_proxy.gateway.client import Caller
 from mcp_audit_proxy.gateway.endpoint import Endpoint
 from mcp_audit_proxy.protocol import frames
 from mcp_audit_proxy.protocol.frames import HEADER_MISMATCH, INVALID_REQUEST, Refusal
 
 _MAX_LABEL_LENGTH = 200
+_QUIET_SECONDS = 60
 # Another charset would let the upstream read other text than the proxy did.
 _JSON_TYPE = re.compile(r'application/json\s*(;\s*charset="?utf-?8"?\s*)?;?', re.IGNORECASE)
 _SINGLE_HEADERS = ("Mcp-Method", "Mcp-Name", "MCP-Protocol-Version", "Content-Type")
@@ -25,8 +28,10 @@ def read_now(request: web.BaseRequest, limit_bytes: int) -> bytes:
     return content.read_nowait() if whole else b""
 
 
-async def read(request: web.BaseRequest, limit_bytes: int) -> bytes:
-    """Raises Refusal."""
+async def read(
+    request: web.BaseRequest, limit_bytes: int, make_room: Callable[[int], Awaitable[None]] | None = None
+) -> bytes:
+    """Raises Refusal. `make_room` is told how large a large body can become, before the rest of it is read."""
     if (request.content_length or 0) > limit_bytes:
         raise frames.too_large(limit_bytes)
     chunks, size, content = [], 0, request.content
@@ -34,11 +39,16 @@ async def read(request: web.BaseRequest, limit_bytes: int) -> bytes:
         if not content.is_eof() and "Expect" in request.headers and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         while not content.at_eof():
-            chunks.append(await content.readany())
+            if make_room and size > LARGE_BYTES:
+                known = None if "Content-Encoding" in request.headers else request.content_length
+                await make_room(known or limit_bytes)
+                make_room = None
+            async with asyncio.timeout(_QUIET_SECONDS):
+                chunks.append(await content.readany())
             size += len(chunks[-1])
             if size > limit_bytes:
                 raise frames.too_large(limit_bytes)
-    except (ConnectionError, web.RequestPayloadError):
+    except (ConnectionError, TimeoutError, web.RequestPayloadError):
         raise Refusal(INVALID_REQUEST, "the request's body was cut short or badly encoded") from None
     return b"".join(chunks)
 

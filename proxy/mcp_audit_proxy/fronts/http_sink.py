@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from http import HTTPStatus
 
 from aiohttp import HttpVersion11, web
 from msgspec import Struct
@@ -12,27 +13,45 @@ from mcp_audit_proxy.protocol import sse
 from mcp_audit_proxy.protocol.sse import Event
 
 KEEP_ALIVE_SECONDS = 10
+# From this size a body is not copied behind its head.
+_LARGE_BYTES = 1 << 16
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
 
 
 class WholeResponse(web.StreamResponse):
     """An answer that is known in full, sent with one write.
 
-    `web.Response` weighs cookies, compression and chunking for each, which is a tenth of a call's time.
+    aiohttp's own responses weigh cookies, compression and chunking for each, which is a tenth of a call's time. So
+    this has only what aiohttp asks of a response that a handler has returned.
     """
 
     def __init__(self, answer: Answer, extra: Headers) -> None:
-        super().__init__(status=answer.status, headers=[*answer.headers, *extra])
-        self._content = answer.body
+        self._answer = answer
+        self._extra = extra
 
     async def prepare(self, request: web.BaseRequest) -> None:
-        headers = self.headers
-        if self.status != 204:
-            headers["Content-Length"] = str(len(self._content))
+        status, body = self._answer.status, self._answer.body
+        lines = [f"{name}: {value}\r\n" for name, value in (*self._answer.headers, *self._extra)]
+        if status != 204:
+            lines.append(f"Content-Length: {len(body)}\r\n")
         self._keep_alive = request.keep_alive and request.version == HttpVersion11
         if not self._keep_alive:
-            headers["Connection"] = "close"
-        await request.writer.write_headers(f"HTTP/1.1 {self.status} {self.reason}", headers)
-        await request.writer.write_eof(b"" if request.method == "HEAD" else self._content)
+            lines.append("Connection: close\r\n")
+        fields = "".join(lines)
+        if fields.count("\n") != len(lines) or fields.count("\r") != len(lines):
+            raise ValueError("a header holds a line break")
+        start = _STATUS_LINES.get(status) or f"HTTP/1.1 {status} \r\n"
+        head, protocol = f"{start}{fields}\r\n".encode(errors="surrogateescape"), request.protocol
+        if not (transport := protocol.transport) or transport.is_closing():
+            raise ConnectionResetError
+        if status == 204 or request.method == "HEAD":
+            transport.write(head)
+        elif len(body) < _LARGE_BYTES:
+            transport.write(head + body)
+        else:
+            transport.writelines((head, body))
+        if protocol.writing_paused:
+            await request.writer.drain()
 
     async def write_eof(self, data: bytes = b"") -> None:
         """`prepare` has sent it all."""

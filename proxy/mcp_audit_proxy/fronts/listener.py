@@ -15,11 +15,13 @@ from mcp_audit_proxy.settings import Settings
 from mcp_audit_proxy.tasks import Tasks
 
 _MAX_HEADER_BYTES = 65_536
-_TEND_SECONDS = 0.25
+_TEND_SECONDS, _BEHIND_SECONDS = 0.25, 2
 
 
 class Connection(web.RequestHandler):
     sink: HttpSink | None = None
+    behind_since = 0.0
+    """Since when it has left some of what it was sent unread."""
 
     def connection_lost(self, exc: BaseException | None) -> None:
         """Tell the sink that its client has gone, and leave it to the gateway what that should stop."""
@@ -80,6 +82,22 @@ class Listener:
 
     async def _tend(self) -> None:
         now = time.monotonic()
-        for connection in self._server.connections:
-            if sink := cast(Connection, connection).sink:
-                await sink.tend(now)
+        connections = cast(list[Connection], self._server.connections)
+        self._shed(connections, now)
+        for connection in connections:
+            if connection.sink:
+                await connection.sink.tend(now)
+
+    def _shed(self, connections: list[Connection], now: float) -> None:
+        """Slow readers cannot make us keep more than `max_buffered_bytes` for them. Their results are on record."""
+        behind = []
+        for one in connections:
+            size = one.transport.get_write_buffer_size() if one.transport else 0
+            one.behind_since = (one.behind_since or now) if size else 0.0
+            if size:
+                behind.append((one, size))
+        excess = sum(size for _, size in behind) - self._settings.max_buffered_bytes
+        for one, size in sorted(behind, key=lambda pair: pair[0].behind_since):
+            if excess > 0 and one.transport and now - one.behind_since >= _BEHIND_SECONDS:
+                one.transport.abort()
+                excess -= size

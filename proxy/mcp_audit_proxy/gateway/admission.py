@@ -1,7 +1,6 @@
 """Decides, from the body alone, whether a frame goes on, to which upstream, and with which edits."""
 
 import functools
-from collections.abc import Mapping
 
 import orjson
 from msgspec import Struct
@@ -26,7 +25,7 @@ from mcp_audit_proxy.protocol.frames import (
 )
 from mcp_audit_proxy.protocol.headers import Mirrors, check_mirrored, encode_value
 from mcp_audit_proxy.protocol.splice import Edits
-from mcp_audit_proxy.upstreams.base import Upstream
+from mcp_audit_proxy.upstreams.base import Outbound, Upstream
 from mcp_audit_proxy.upstreams.builtin import BuiltinUpstream
 
 _MAX_NAME_LENGTH = 1024
@@ -44,18 +43,15 @@ class Route(Struct):
     withheld: bool = False
 
 
-class Admitted(Struct):
-    edits: Edits
-    headers: Mapping[str, str]
-    parent: str | None = None
-    """The call whose input request this one answers."""
-
-
-def conversation_of(endpoint: Endpoint, caller: Caller) -> Conversation:
+def conversation_of(endpoint: Endpoint, caller: Caller, frame: Frame | None = None) -> Conversation:
     """Check the caller's session id, and take from it the client's name and the default label."""
     identity = caller.identity
+    if frame and frame.modern:
+        caller.session_id = None
     host = endpoint.host_for(identity).name
     conversation, client = _open_session_id(identity.namespace, host, caller.session_id)
+    if frame and (frame.modern or frame.method == "initialize"):
+        client = methods.client_name(frame) or client
     caller.client = client or caller.client
     caller.label = caller.label or caller.session_id
     return conversation
@@ -87,8 +83,9 @@ async def route(endpoint: Endpoint, definitions: Definitions, caller: Caller, fr
         return Route(upstream, renamed)
     if isinstance(upstream, BuiltinUpstream):
         return Route(upstream, renamed, name, name in upstream.definitions)
-    known = await definitions.recall(identity.namespace, upstream.name)
-    withheld = upstream.settings.pin and await definitions.awaits_approval(identity.namespace, upstream, name)
+    namespace = identity.namespace
+    known = definitions.known.get((namespace.id, upstream.name)) or await definitions.recall(namespace, upstream.name)
+    withheld = upstream.settings.pin and await definitions.awaits_approval(namespace, upstream, name)
     return Route(upstream, renamed, name, known.lists(name), known.mirrors.get(name), withheld)
 
 
@@ -116,7 +113,7 @@ def permit(endpoint: Endpoint, caller: Caller, to: Route, method: str | None) ->
         raise Refusal(FORBIDDEN, "this tool is withheld until it has been listed and an operator has approved it", 200)
 
 
-def admit(caller: Caller, frame: Frame, to: Route, *, recorded: bool) -> Admitted:
+def admit(caller: Caller, conversation: Conversation, frame: Frame, to: Route, *, recorded: bool) -> Outbound:
     """Raises Refusal."""
     if frame.id is None and frame.method in methods.STANDARD_CALLS:
         raise Refusal(INVALID_REQUEST, f'"{frame.method}" needs an id')
@@ -127,7 +124,7 @@ def admit(caller: Caller, frame: Frame, to: Route, *, recorded: bool) -> Admitte
     if frame.modern and frame.id is not None:
         theirs = {} if upstream.speaks_http else {h: path for h, path in (to.mirrors or {}).items() if h not in ours}
         check_mirrored(frame, caller.headers, theirs)
-    admitted = Admitted({}, caller.headers)
+    admitted = Outbound(caller.identity, conversation.session, caller.headers, frame, {})
     params: Edits = {}
     if NAMESPACE_KEY in frame.meta or (recorded and upstream.settings.send_namespace != "off"):
         params["_meta"] = {NAMESPACE_KEY: upstream.quoted_alias(namespace)}

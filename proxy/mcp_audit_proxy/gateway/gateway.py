@@ -1,6 +1,6 @@
 """No frame reaches an upstream except through here, and a call is recorded before it does."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -26,6 +26,7 @@ from mcp_audit_proxy.gateway.task_owners import TaskOwners
 from mcp_audit_proxy.ledger.log import Log
 from mcp_audit_proxy.protocol import frames, methods
 from mcp_audit_proxy.protocol.frames import Frame, Refusal
+from mcp_audit_proxy.settings import Limit
 from mcp_audit_proxy.tasks import Tasks, until
 from mcp_audit_proxy.upstreams.base import Failure, Outbound, Sender, Upstream
 
@@ -54,81 +55,60 @@ class Gateway:
             self._chores.every(_POLL_SECONDS, self._messages.hear_cancellations)
 
     async def post(self, endpoint: Endpoint, caller: Caller, body: bytes, sink: Sink) -> Answer | None:
-        """Take one frame from a client."""
-        frame = to = task = None
-        identity = caller.identity
-        release: Release | None = None
+        """Take one frame from a client: admit it, record it, and hand it to an exchange."""
+        frame = to = release = None
         try:
             frame = frames.parse(body)
             to = await admission.route(endpoint, self.definitions, caller, frame)
-            if frame.modern:
-                caller.session_id = None
-            conversation = admission.conversation_of(endpoint, caller)
-            if frame.modern or frame.method == "initialize":
-                caller.client = methods.client_name(frame) or caller.client
+            conversation = admission.conversation_of(endpoint, caller, frame)
             is_request = frame.method is not None and frame.id is not None
             recorded = is_request and frame.method not in methods.UNRECORDED
             admission.permit(endpoint, caller, to, frame.method)
-            admitted = admission.admit(caller, frame, to, recorded=recorded)
-            outbound = Outbound(identity, conversation.session, admitted.headers, frame, admitted.edits)
+            outbound = admission.admit(caller, conversation, frame, to, recorded=recorded)
             if not is_request:
                 return await self._messages.relay(caller, to.upstream, conversation, outbound, sink)
-            if frame.method in methods.ABOUT_TASKS:
-                task = await self._task_owners.require_owner(identity.namespace, to.upstream, frame)
-            if (cursor := frame.params.get("cursor")) is not None:
-                await self._conversations.check_cursor(identity.namespace, to.upstream, cursor)
-            self.capacity.check(identity)
-            limits = endpoint.policy.limits_for(identity, to.upstream.name, to.tool or "") if recorded else ()
-            # A caller at its limit can still stop a task, and finish a call that has asked it for input.
-            if limits and not (frame.method == "tasks/cancel" and task and task.outcome == "task"):
-                paid_under = admitted.parent and await self._conversations.take_round(conversation, admitted.parent)
-                release = await self._limiter.take(
-                    identity.tenant.id, limits, paid=bool(paid_under) and paid_under == repr(limits)
-                )
+            request = Request.of(caller, endpoint, to.upstream, conversation, frame)
+            if request.method in methods.ABOUT_TASKS or request.cursor is not None:
+                await self._check_handles(request, frame)
+            self.capacity.check(caller.identity)
+            if recorded and (limits := endpoint.policy.limits_for(caller.identity, to.upstream.name, to.tool or "")):
+                release = await self._charge(request, limits, outbound.parent)
         except Refusal as refusal:
             return await self.refuse(endpoint, caller, refusal, body, frame=frame, to=to)
-
-        call = self.journal.new_call(caller, to.upstream, frame, to.tool, listed=to.listed) if recorded else None
-        request = Request(
-            caller,
-            endpoint,
-            to.upstream,
-            conversation,
-            frame.method or "",
-            frame.id,
-            frame.raw_id,
-            frame.modern,
-            cursor,
-            call,
-            task=task,
-            limits=limits,
-        )
-        if to.upstream.speaks_http and conversation.session is not None:
+        if recorded:
+            request.call = self.journal.new_call(caller, to.upstream, frame, to.tool, listed=to.listed)
+        call, upstream = request.call, to.upstream
+        with Exchange(self._shared, caller, upstream, conversation, sink, request, call, release) as exchange:
             try:
-                outbound.edits |= await self._conversations.claim_id(request)
+                if upstream.speaks_http and conversation.session is not None:
+                    outbound.edits |= await self._conversations.claim_id(request)
+                if call:
+                    parent = request.task.id if request.task else outbound.parent or caller.parent
+                    await self.journal.request(call, frame, outbound.edits, parent)
             except Refusal as refusal:
-                if release:
-                    release()
                 return refusal_answer(refusal, request.raw_id)
-        with Exchange(self._shared, caller, to.upstream, conversation, sink, request, call, release) as exchange:
-            if call:
-                try:
-                    await self.journal.request(
-                        call, frame, outbound.edits, task.id if task else admitted.parent or caller.parent
-                    )
-                except Refusal as refusal:
-                    return refusal_answer(refusal, request.raw_id)
-                if call.outcome == "cancelled":
-                    return Answer(202)
-                outbound.call_id, outbound.label, outbound.on_late_answer = call.id, caller.label, exchange.late_answer
-            elif endpoint.guests_of(identity):
-                endpoint.wake_guests(identity)
-                if frame.method == "subscriptions/listen":
-                    exchange.notices = notices.notices_for(frame)
-                    return await exchange.run(partial(notices.with_a_stream, to.upstream.send), outbound)
-            elif frame.method == "subscriptions/listen" and to.upstream.settings.pin:
-                exchange.notices = notices.notices_for(frame)
-            return await exchange.run(to.upstream.send, outbound)
+            if not call:
+                return await _run_unrecorded(exchange, request, outbound)
+            if call.outcome == "cancelled":
+                return Answer(202)
+            outbound.call_id, outbound.label, outbound.on_late_answer = call.id, caller.label, exchange.late_answer
+            return await exchange.run(upstream.send, outbound)
+
+    async def _check_handles(self, request: Request, frame: Frame) -> None:
+        """A task or a cursor must be the caller's own."""
+        namespace = request.caller.identity.namespace
+        if request.method in methods.ABOUT_TASKS:
+            request.task = await self._task_owners.require_owner(namespace, request.upstream, frame)
+        if request.cursor is not None:
+            await self._conversations.check_cursor(namespace, request.upstream, request.cursor)
+
+    async def _charge(self, request: Request, limits: Sequence[Limit], parent: str | None) -> Release | None:
+        """A caller at its limit can still stop a task, and finish a call that has asked it for input."""
+        request.limits = limits
+        if request.method == "tasks/cancel" and request.task and request.task.outcome == "task":
+            return None
+        paid_under = parent and await self._conversations.take_round(request.conversation, parent)
+        return await self._limiter.take(request.caller.identity.tenant.id, limits, paid=paid_under == repr(limits))
 
     async def visit(self, method: str, endpoint: Endpoint, caller: Caller, sink: Sink) -> Answer | None:
         """GET opens or resumes a legacy session's own stream, and DELETE ends the session."""
@@ -230,3 +210,16 @@ class Gateway:
 
     def _exchanges(self) -> Iterator[Exchange]:
         return chain.from_iterable(self._in_flight.values())
+
+
+async def _run_unrecorded(exchange: Exchange, request: Request, outbound: Outbound) -> Answer | None:
+    """These come before a client's calls, so the guests start now. A subscription also hears of their changes."""
+    endpoint, identity, send = request.endpoint, request.caller.identity, request.upstream.send
+    endpoint.wake_guests(identity)
+    if request.method == "subscriptions/listen":
+        if endpoint.guests_of(identity):
+            exchange.notices = notices.notices_for(outbound.frame)
+            return await exchange.run(partial(notices.with_a_stream, send), outbound)
+        if request.upstream.settings.pin:
+            exchange.notices = notices.notices_for(outbound.frame)
+    return await exchange.run(send, outbound)

@@ -9,6 +9,7 @@ import os
 import random
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from mcp_audit_proxy.upstreams.base import Upstream
 
 # Hashing and encrypting more than this would hold up other calls, so a thread does it.
 _LARGE_BYTES = 256 << 10
+_HUGE_BYTES = 1 << 20
 _MAX_NAME_LENGTH = 1024
 _NOT_RUN = "the call was not run, because it could not be recorded"
 
@@ -51,6 +53,8 @@ class Call(Struct, eq=False):
     series: Series | None = None
     """Where it is yet to be counted."""
     on_end: OnEnd | None = None
+    requested: asyncio.Event | None = None
+    """For a large request, whose record a cancellation's would otherwise overtake."""
 
     def count(self, outcome: str, code: int | None) -> None:
         if series := self.series:
@@ -76,6 +80,7 @@ class Journal:
         self.writer_id = os.urandom(8).hex()
         self.open_calls: dict[str, Call] = {}
         self.meter = Meter()
+        self._large_turn = asyncio.Lock()
         self.on_call: Callable[[Call, Labels, Caller, Frame | None], OnEnd | None] | None = None
         self._describe_again = functools.lru_cache(maxsize=4096)(self._describe_anew)
 
@@ -112,6 +117,8 @@ class Journal:
             else (call.context + members({"edits": edits}), frame.raw)
         )
         self.open_calls[call.id] = call
+        if len(raw) >= _LARGE_BYTES:
+            call.requested = asyncio.Event()
         try:
             self._ledger.check_room()
             await self._write(call.namespace, "request", fields, context, raw)
@@ -124,6 +131,9 @@ class Journal:
                 closing = Record(call.namespace, "result", ending, call.context + members({"reason": _NOT_RUN}))
                 error.when_known(lambda landed: self._ledger.owe(closing) if landed else None)
             raise Refusal(NOT_RECORDED, _NOT_RUN, 503) from None
+        finally:
+            if call.requested:
+                call.requested.set()
         if parent and (erasure := self._ledger.fences.calls.get(parent)):
             self._ledger.fences.calls[call.id] = erasure
         if call.namespace.id in self._ledger.fences.namespaces:
@@ -150,6 +160,8 @@ class Journal:
         if call.hides_frames:
             context, raw = _hidden(context, raw)
         try:
+            if call.requested:
+                await call.requested.wait()
             await self._write(call.namespace, "result", fields, context, raw)
         except ProxyError as error:
 
@@ -240,12 +252,14 @@ class Journal:
         return _Description(members(leaf), members(context), labels, self.meter.series_of(labels))
 
     def _write(self, namespace: Namespace, kind: str, fields: bytes, context: bytes, raw: bytes) -> Awaitable[None]:
-        if len(raw) < _LARGE_BYTES:
-            return self._ledger.append(Record(namespace, kind, fields, context, raw))
-        return self._write_large(namespace, kind, fields, context, raw)
+        record = Record(namespace, kind, fields, context, raw)
+        return self._ledger.append(record) if len(raw) < _LARGE_BYTES else self._write_large(record)
 
-    async def _write_large(self, *parts: Any) -> None:
-        await self._ledger.append(await asyncio.to_thread(Record, *parts))
+    async def _write_large(self, record: Record) -> None:
+        await asyncio.to_thread(record.seal)
+        # One at a time, so that a small record never queues behind many large ones.
+        async with self._large_turn if record.size > _HUGE_BYTES else nullcontext():
+            await self._ledger.append(record)
 
 
 def _hidden(context: bytes, raw: bytes) -> tuple[bytes, bytes]:

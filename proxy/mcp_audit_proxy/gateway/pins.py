@@ -7,6 +7,7 @@ from typing import Any
 
 from mcp_audit_proxy.ledger.group import Change
 from mcp_audit_proxy.ledger.log import Log
+from mcp_audit_proxy.ledger.namespaces import SYSTEM
 from mcp_audit_proxy.ledger.record import Record, members
 
 FIRST_LIST_SEEN = "first list"
@@ -39,8 +40,8 @@ class Pins:
         [(count,)] = await self._log.database.fetch("SELECT count(*) FROM approvals")
         if count == self.count:
             return
-        for upstream, digest in await self._log.database.fetch("SELECT upstream, digest FROM approvals"):
-            self.approved[upstream].add(digest)
+        for leaf in await self._log.vouched("approval", SYSTEM):
+            self.approved[leaf["upstream"]].update(leaf["digests"])
         self.count = count
 
     async def see(self, upstream: str, page: Mapping[str, str], *, first_page: bool, last_page: bool) -> None:

@@ -6,6 +6,7 @@ import itertools
 import os
 
 import orjson
+import zstandard
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -13,7 +14,12 @@ from mcp_audit_proxy.errors import Tampered
 
 KEY_BYTES = 32
 
-_AES_GCM = b"\1"
+_AES_GCM, _ZSTD_AES_GCM = b"\1", b"\2"
+_MIN_COMPRESSED_BYTES = 4 << 10
+# As good as the next level on text, and it passes over base64 and the like at almost no cost.
+_LEVEL = -1
+# Readers take payloads by their stored size, so padding keeps one from being far larger when it is opened.
+_MAX_RATIO = 8
 _LABEL_END = 5
 _NONCE_END = _LABEL_END + 12
 
@@ -23,7 +29,7 @@ _nonces = itertools.count(int.from_bytes(os.urandom(12)) >> 1)
 
 
 class Cipher:
-    __slots__ = ("_aead", "_mac", "label")
+    __slots__ = ("_aead", "_labels", "_mac", "label")
 
     def __init__(self, key: bytes) -> None:
         if len(key) != KEY_BYTES:
@@ -31,19 +37,27 @@ class Cipher:
         self._aead = AESGCM(hmac.digest(key, b"encrypt", "sha256"))
         self._mac = hashlib.blake2b(key=hmac.digest(key, b"mac", "sha256"), digest_size=16)
         self.label = _AES_GCM + hmac.digest(key, b"label", "sha256")[: _LABEL_END - 1]
+        self._labels = (self.label, _ZSTD_AES_GCM + self.label[1:])
 
-    def seal(self, plain: bytes, purpose: bytes = b"") -> bytes:
-        nonce = next(_nonces).to_bytes(12)
-        return self.label + nonce + self._aead.encrypt(nonce, plain, purpose)
+    def seal(self, plain: bytes, purpose: bytes = b"", *, compress: bool = False) -> bytes:
+        nonce, label = next(_nonces).to_bytes(12), self.label
+        if compress and len(plain) >= _MIN_COMPRESSED_BYTES:
+            packed = zstandard.compress(plain, _LEVEL).ljust(len(plain) // _MAX_RATIO, b"\0")
+            if len(packed) < len(plain):
+                plain, label, purpose = packed, self._labels[1], _ZSTD_AES_GCM + purpose
+        return b"".join((label, nonce, self._aead.encrypt(nonce, plain, purpose)))
 
     def is_named_in(self, sealed: object) -> bool:
         return isinstance(sealed, bytes) and sealed.startswith(self.label)
 
     def unseal(self, sealed: object, purpose: bytes = b"") -> bytes:
-        if not isinstance(sealed, bytes) or not sealed.startswith(self.label):
+        if not isinstance(sealed, bytes) or not sealed.startswith(self._labels):
             raise Tampered("encrypted data is missing, or is not under the expected key")
+        nonce, ciphertext = sealed[_LABEL_END:_NONCE_END], memoryview(sealed)[_NONCE_END:]
         try:
-            return self._aead.decrypt(sealed[_LABEL_END:_NONCE_END], memoryview(sealed)[_NONCE_END:], purpose)
+            if sealed.startswith(_AES_GCM):
+                return self._aead.decrypt(nonce, ciphertext, purpose)
+            return zstandard.decompress(self._aead.decrypt(nonce, ciphertext, _ZSTD_AES_GCM + purpose))
         except (InvalidTag, ValueError):
             raise Tampered("encrypted data was altered") from None
 

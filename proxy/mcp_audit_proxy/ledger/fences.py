@@ -5,9 +5,8 @@ from collections.abc import Iterable
 import orjson
 
 from mcp_audit_proxy.ledger.cipher import Cipher
-from mcp_audit_proxy.ledger.head import LEAF_MAC
-from mcp_audit_proxy.ledger.merkle import leaf_hash
 from mcp_audit_proxy.ledger.record import Record
+from mcp_audit_proxy.ledger.vouching import is_authentic
 from mcp_audit_proxy.plugin import Reader
 
 # A process that starts needs only those that could concern what it read a moment ago.
@@ -32,10 +31,7 @@ class Fences:
             return
         rows = await reader.fetch(_NEW, self._newest or 0, _AT_START if self._newest is None else 1 << 62)
         for idx, text, mac in rows:
-            if (
-                mac == self._system.mac(LEAF_MAC + leaf_hash(text))
-                and (leaf := orjson.loads(text))["kind"] == "erasure"
-            ):
+            if is_authentic(self._system, text, mac) and (leaf := orjson.loads(text))["kind"] == "erasure":
                 self.calls |= dict.fromkeys(leaf.get("calls", ()), idx)
                 self.namespaces |= {leaf["of"]: idx} if leaf.get("closes") else {}
         self._newest = rows[0][0] if rows else self._newest or 0

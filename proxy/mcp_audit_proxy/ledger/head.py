@@ -59,6 +59,7 @@ class Head:
         rows: list[Any] = []
         mac = self._system.mac
         for record in records:
+            record.seal()
             ns = record.ns
             prev = chains.get(ns) or self._unsettled.get(ns) or self._settled.get(ns)
             leaf = record.leaf(tree.size, time_us, prev)

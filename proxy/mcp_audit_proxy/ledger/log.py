@@ -12,6 +12,7 @@ from mcp_audit_proxy.ledger.folder import Folder, open_folder
 from mcp_audit_proxy.ledger.group import Change
 from mcp_audit_proxy.ledger.namespaces import Namespaces, load_system
 from mcp_audit_proxy.ledger.record import Payload, Record, erased_by, members, open_payload
+from mcp_audit_proxy.ledger.vouching import authentic_leaves
 from mcp_audit_proxy.ledger.writer import Ledger
 from mcp_audit_proxy.plugin import Migrations
 from mcp_audit_proxy.settings import Settings
@@ -23,6 +24,9 @@ class Log(Folder):
     namespaces: Namespaces
     ledger: Ledger
     board: Board | None
+
+    async def vouched(self, kind: str, ns: str | None, **fields: str) -> list[dict[str, Any]]:
+        return await authentic_leaves(self.database, self.namespaces.system, kind, ns, **fields)
 
     async def open(self, leaf: Mapping[str, Any], sealed: object) -> Payload | None:
         """None if it was erased. Raises Tampered unless it is what the leaf commits to."""

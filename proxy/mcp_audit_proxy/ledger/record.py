@@ -3,7 +3,6 @@
 import os
 import re
 import struct
-from binascii import hexlify
 from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -19,7 +18,6 @@ MAX_LEAF_BYTES = 65_535
 TOMBSTONE_BYTES = 9
 # What is left for a kind's own fields beside the ones that every leaf has.
 _MAX_FIELDS_BYTES = MAX_LEAF_BYTES - 512
-_LEAF = b'{"v":1,"index":%d,"time":%d,%b,"prev":%b,%b}'
 _SALTS = struct.Struct(f"{SALT_BYTES}s" * 256)
 _CALL = re.compile(rb',"call":"(\w+)"')
 _salts: list[bytes] = []
@@ -57,7 +55,7 @@ def erased_by(sealed: object) -> int | None:
 class Record:
     """A record that has not yet been given its place in the log."""
 
-    __slots__ = ("_after_prev", "_before_prev", "ns", "sealed")
+    __slots__ = ("_digest", "_fields", "_kind", "_namespace", "_payload", "ns", "sealed", "size")
 
     def __init__(
         self, namespace: Namespace, kind: str, fields: bytes = b"", context: bytes = b"", frame: bytes = b""
@@ -65,25 +63,41 @@ class Record:
         """`fields` go in the leaf and `context` in the payload. Both come from `members`."""
         if len(fields) > _MAX_FIELDS_BYTES:
             raise ValueError("the leaf would be too large")
-        salted = b'%b{"namespace":%b%b}\n%b' % (_salt(), namespace.quoted_name, context, frame)
         self.ns = namespace.id
-        self.sealed = namespace.seal(salted)
-        self._before_prev = f'"kind":"{kind}","ns":"{namespace.id}"'.encode()
-        self._after_prev = b'"digest":"%b"%b' % (hexlify(sha256(salted).digest()), fields)
+        self.size = len(context) + len(frame)
+        self.sealed = b""
+        self._namespace = namespace
+        self._kind = kind
+        self._fields = fields
+        self._payload = (context, frame)
+
+    def seal(self) -> None:
+        """Salt, hash and encrypt the payload, unless that is done. A group's take half as long together as apart."""
+        if not self.sealed:
+            (context, frame), namespace = self._payload, self._namespace
+            salted = b"".join((_salt(), b'{"namespace":', namespace.quoted_name, context, b"}\n", frame))
+            self._digest, self._payload = sha256(salted).hexdigest(), (b"", b"")
+            self.sealed = namespace.seal(salted, compress=True)
 
     @property
     def call_id(self) -> str:
-        return found[1].decode() if (found := _CALL.search(self._after_prev)) else ""
+        return found[1].decode() if (found := _CALL.search(self._fields)) else ""
 
     def strip(self, erasure: int) -> None:
         """Store it without its payload, and say so in its leaf."""
+        self.seal()
         if erased_by(self.sealed) is None:
             self.sealed = tombstone(erasure)
-            self._after_prev += b',"erased":%d' % erasure
+            self._fields += b',"erased":%d' % erasure
 
     def leaf(self, index: int, time_us: int, prev: bytes | None) -> bytes:
-        link = b'"%b"' % hexlify(prev) if prev else b"null"
-        return _LEAF % (index, time_us, self._before_prev, link, self._after_prev)
+        """It must have been sealed."""
+        link = f'"{prev.hex()}"' if prev else "null"
+        common = (
+            f'{{"v":1,"index":{index},"time":{time_us},"kind":"{self._kind}","ns":"{self.ns}",'
+            f'"prev":{link},"digest":"{self._digest}"'
+        )
+        return b"".join((common.encode(), self._fields, b"}"))
 
 
 class Payload(NamedTuple):

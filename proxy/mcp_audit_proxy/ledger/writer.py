@@ -34,7 +34,8 @@ log = structlog.get_logger()
 
 MAX_QUEUED_RECORDS = 10_000
 MAX_QUEUED_BYTES = 256 << 20
-_GROUP_BYTES = 32 << 20
+# A larger group is no quicker for each byte, and keeps its small records waiting.
+_GROUP_BYTES = 1 << 20
 _CHORE_SECONDS = 0.25
 _RETRY_SECONDS = 0.1
 _CALM_TURNS, _MAX_TURNS = 3, 16
@@ -109,7 +110,7 @@ class Ledger:
         future, group = self._loop.create_future(), self._queue[-1]
         group.records.append(record)
         group.waiters.append(future)
-        group.size += len(record.sealed)
+        group.size += record.size
         if self._overdue:
             group.fail(self._overdue.with_traceback(None))
         elif group.size >= _GROUP_BYTES:

@@ -26,7 +26,6 @@ _KEY = "grain, slot, scope, dimension, owner, name"
 _MINUTE = f"CAST(%s ->> 'time' AS BIGINT) / {MINUTE_US}"
 _NEWEST = f"(SELECT {_MINUTE % '{leaf}'} FROM records WHERE idx = ?)"
 _GRAINS = " UNION ALL ".join(f"SELECT {grain} AS grain, {kept} AS kept" for grain, kept in KEPT.items())
-_DIMENSIONS = " UNION ALL ".join(f"SELECT '{name}' AS dimension" for name in ("outcome", "speed", "tool", "principal"))
 _DIGITS = "CAST(fields ->> 'duration' AS TEXT)"
 
 _ENDED = f"""
@@ -39,16 +38,23 @@ _ENDED = f"""
             SELECT min(+r.idx) FROM entries r WHERE r.call = e.call AND r.outcome IS NOT NULL) {{once}}) closings
     GROUP BY 1, 2, 3, 4, 5, 6, 7
 """
+_DIMENSIONS = " UNION ALL ".join(
+    f"""SELECT at_minute, ns, '{dimension}' AS dimension, {owner} AS owner, COALESCE({dimension}, '') AS name,
+               sum(calls) AS calls, sum(CASE WHEN outcome IN {FAILURES} THEN calls ELSE 0 END) AS failures
+        FROM ended WHERE {condition} GROUP BY 1, 2, 4, 5"""
+    for dimension, owner, condition in (
+        ("outcome", "''", "TRUE"),
+        ("speed", "''", "speed IS NOT NULL AND outcome <> 'denied'"),
+        ("tool", "COALESCE(upstream, '')", "TRUE"),
+        ("principal", "ns", "TRUE"),
+    )
+)
 _COUNTS = f"""
-    SELECT grain, at_minute / grain, CASE own WHEN 1 THEN ns ELSE '' END, dimension,
-           COALESCE(CASE dimension WHEN 'tool' THEN upstream WHEN 'principal' THEN ns END, ''),
-           COALESCE(CASE dimension WHEN 'outcome' THEN outcome WHEN 'speed' THEN speed WHEN 'tool' THEN tool
-                    ELSE principal END, ''),
-           CAST(sum(calls) AS BIGINT), CAST(sum(CASE WHEN outcome IN {FAILURES} THEN calls ELSE 0 END) AS BIGINT)
-    FROM ({_ENDED}) ended CROSS JOIN ({_GRAINS}) grains CROSS JOIN (SELECT 0 AS own UNION ALL SELECT 1) scopes
-         CROSS JOIN ({_DIMENSIONS}) dimensions
+    WITH ended AS ({_ENDED})
+    SELECT grain, at_minute / grain, CASE own WHEN 1 THEN ns ELSE '' END, dimension, owner, name,
+           CAST(sum(calls) AS BIGINT), CAST(sum(failures) AS BIGINT)
+    FROM ({_DIMENSIONS}) dimensions CROSS JOIN ({_GRAINS}) grains CROSS JOIN (SELECT 0 AS own UNION ALL SELECT 1) scopes
     WHERE at_minute / grain >= {_NEWEST} / grain - kept
-          AND (dimension <> 'speed' OR (speed IS NOT NULL AND outcome <> 'denied'))
     GROUP BY 1, 2, 3, 4, 5, 6
 """
 _ADD = f"""

@@ -27,10 +27,13 @@ _INDEX_HINT = "stop every proxy and delete this file; it is made again from the 
 # Keeps the number of distinct statements small enough for them all to stay prepared.
 _ROWS_PER_INSERT = 64
 _REFUSALS = (apsw.SQLError, apsw.ConstraintError, apsw.MismatchError, apsw.TooBigError, UnicodeError)
-_COPY_PAGES, _RESTART_PAGES = 500, 4000
+# Records fill these to nine tenths, and those of 4 kB to three quarters. Larger ones slow a lone client's commits.
+_PAGE_BYTES = 8192
+_COPY_PAGES, _RESTART_PAGES = 250, 2000
 _LOCK_WAIT_SECONDS, _COPIER_WAIT_SECONDS, _PURGE_SECONDS = 5.0, 0.1, 20
 _LOCK_RETRY_SECONDS = 0.0005
-_SETUP = """
+_SETUP = f"""
+    PRAGMA page_size = {_PAGE_BYTES};
     PRAGMA synchronous = FULL;
     PRAGMA fullfsync = ON;
     PRAGMA secure_delete = ON;

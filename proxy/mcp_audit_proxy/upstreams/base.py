@@ -60,6 +60,8 @@ class Sender(Struct):
 class Outbound(Sender):
     frame: Frame
     edits: Edits
+    parent: str | None = None
+    """The call whose input request this one answers."""
     call_id: str | None = None
     label: str | None = None
     on_late_answer: Callable[[Message], None] | None = None
