@@ -34,6 +34,8 @@ resources:
   requests: {cpu: 100m, memory: 128Mi}
   limits: {memory: 1Gi}
 volumeMounts: []
+# "::" where the pods' first address is IPv6.
+host: 0.0.0.0
 # Ports in the pod: MCP, and health, metrics and the console.
 port: 8800
 adminPort: 8801

@@ -25,6 +25,8 @@ spec:
           envFrom:
             - configMapRef: {name: audit-proxy}
           env:
+            - {name: HOME, value: /tmp}
+            - {name: HF_HOME, value: /var/lib/mcp-audit-proxy/models}
             - {name: MCP_AUDIT_HOME, value: /var/lib/mcp-audit-proxy/data}
             - {name: MCP_AUDIT_HOST, value: 0.0.0.0}
             - {name: MCP_AUDIT_READY_NEEDS_PRIMARY, value: "true"}

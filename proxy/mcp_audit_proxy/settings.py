@@ -62,7 +62,7 @@ class UpstreamSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=
 
 class OidcSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     issuer: str = ""
-    audience: str = ""
+    audience: str | tuple[str, ...] = ""
     algorithms: list[str] = field(default_factory=lambda: ["RS256", "PS256", "ES256", "EdDSA"])
     namespace_claim: str = "sub"
     namespace_prefix: str = "oidc:"
@@ -110,9 +110,16 @@ class Price(Struct, frozen=True, forbid_unknown_fields=True):
 
     input: Annotated[float, Meta(ge=0, le=10_000)]
     output: Annotated[float, Meta(ge=0, le=10_000)]
+    long_prompt_tokens: Annotated[int, Meta(ge=0)] = 0
+    long_prompt_times: Annotated[float, Meta(ge=1, le=100)] = 1
+    """What both are multiplied by for a prompt that is longer than that."""
 
 
-_PRICES = {"claude-haiku-5-5": Price(0.1, 0.5), "claude-haiku-4-5": Price(1, 5), "claude-sonnet-5-5": Price(2, 10)}
+_PRICES = {
+    "claude-haiku-5-5": Price(0.1, 0.5, 100_000, 5),
+    "claude-haiku-4-5": Price(1, 5),
+    "claude-sonnet-5-5": Price(2, 10),
+}
 
 
 class ModelSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
@@ -253,6 +260,10 @@ class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     policy: list[Rule] = []
     limits: list[Limit] = []
     upstreams: dict[str, UpstreamSettings] = {}
+
+    @property
+    def buffer_bytes(self) -> int:
+        return max(self.max_buffered_bytes, 2 * self.max_frame_bytes)
 
     @property
     def keys_folder(self) -> Path:

@@ -2,11 +2,16 @@
 
 {{/* For a Deployment's spec. With SQLite, the old pod stops before the new one is made. */}}
 {{- define "mcp-audit-proxy.rollout" -}}
-{{- if not .Values.autoscaling.enabled -}}
+{{- if .Values.maintenance -}}
+replicas: 1
+{{ else if not .Values.autoscaling.enabled -}}
 replicas: {{ .Values.replicas }}
 {{ end -}}
 strategy:
-{{- if .Values.postgres.existingSecret }}
+{{- if and .Values.postgres.existingSecret .Values.maintenance }}
+  {{- /* A pod without its proxy is never ready, and the old ones must not wait for it. */}}
+  rollingUpdate: {maxUnavailable: 100%, maxSurge: 0}
+{{- else if .Values.postgres.existingSecret }}
   rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
 {{- else if .Values.server.existing }}
   {{- /* A Deployment that is running cannot be patched to Recreate. Its pods overlap only on one node, which is safe. */}}
@@ -70,7 +75,7 @@ seccompProfile: {type: RuntimeDefault}
     - {name: MCP_AUDIT_CONFIG, value: /etc/mcp-audit-proxy/settings/audit.toml}
     - {name: MCP_AUDIT_KEYS_DIR, value: /etc/mcp-audit-proxy/keys}
     - {name: MCP_AUDIT_HOME, value: /var/lib/mcp-audit-proxy/data}
-    - {name: MCP_AUDIT_HOST, value: 0.0.0.0}
+    - {name: MCP_AUDIT_HOST, value: {{ quote .Values.host }}}
     - {name: MCP_AUDIT_PORT, value: {{ int .Values.port | quote }}}
     - {name: MCP_AUDIT_ADMIN_PORT, value: {{ int .Values.adminPort | quote }}}
     - {name: MCP_AUDIT_DRAIN_SECONDS, value: {{ int .Values.drainSeconds | quote }}}
@@ -116,6 +121,10 @@ seccompProfile: {type: RuntimeDefault}
     {{- with .Values.volumeMounts }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}
 
+{{- define "mcp-audit-proxy.keysSecret" -}}
+{{ .Values.keys.existingSecret | default (printf "%s-keys" (include "mcp-audit-proxy.name" .)) }}
+{{- end }}
+
 {{- define "mcp-audit-proxy.volumes" -}}
 - name: audit-data
   {{- if .Values.postgres.existingSecret }}
@@ -124,7 +133,7 @@ seccompProfile: {type: RuntimeDefault}
   persistentVolumeClaim: {claimName: {{ include "mcp-audit-proxy.claim" . | quote }}}
   {{- end }}
 - name: audit-keys
-  secret: {secretName: {{ .Values.keys.existingSecret | default (printf "%s-keys" (include "mcp-audit-proxy.name" .)) | quote }}}
+  secret: {secretName: {{ include "mcp-audit-proxy.keysSecret" . | quote }}}
 - name: audit-settings
   configMap: {name: {{ include "mcp-audit-proxy.name" . }}}
 - name: audit-tmp

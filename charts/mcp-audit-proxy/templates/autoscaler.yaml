@@ -1,4 +1,4 @@
-{{- if .Values.autoscaling.enabled }}
+{{- if and .Values.autoscaling.enabled (not .Values.maintenance) }}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:

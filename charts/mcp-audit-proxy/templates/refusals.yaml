@@ -42,13 +42,13 @@
   {{- range $.Values.volumes -}}
     {{- if eq .name $mount }}{{ $sources = list (dig "persistentVolumeClaim" "claimName" "" .) (dig "secret" "secretName" "" .) }}{{ end -}}
   {{- end -}}
-  {{- $keys := $.Values.keys.existingSecret | default (printf "%s-keys" $name) -}}
+  {{- $keys := include "mcp-audit-proxy.keysSecret" $ -}}
   {{- if or (hasPrefix "audit-" $mount) (has (include "mcp-audit-proxy.claim" $) $sources) (has $keys $sources) -}}
     {{- fail "the server must not mount the proxy's volumes, which hold the log and its keys" -}}
   {{- end -}}
 {{- end -}}
-{{- if and (not .Values.networkPolicy.enabled) (contains "0.0.0.0" (toJson (pick $server "env" "args" "command"))) -}}
-  {{- fail "a server on 0.0.0.0 with no NetworkPolicy can be called around the proxy: bind it to 127.0.0.1" -}}
+{{- if and (not .Values.networkPolicy.enabled) (regexMatch `0\.0\.0\.0|["=]\[?::[\]"]` (toJson (pick $server "env" "args" "command"))) -}}
+  {{- fail "a server on 0.0.0.0 or :: with no NetworkPolicy can be called around the proxy: bind it to 127.0.0.1" -}}
 {{- end -}}
 {{- if and $server.existing .Values.autoscaling.enabled -}}
   {{- fail "with server.existing the Deployment is your chart's, and so is its autoscaler" -}}

@@ -21,6 +21,7 @@ from mcp_audit_proxy.tasks import Tasks
 log = structlog.get_logger()
 
 _JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]*", re.ASCII)
+_JWT_TYPES = ("jwt", "at+jwt", "application/jwt", "application/at+jwt")
 # For clocks that disagree about when a token began. None is allowed at its end.
 _SKEW_SECONDS = 60
 # Anyone can send a token with an unknown key id, and must not make us hammer the issuer.
@@ -34,6 +35,7 @@ _PATIENCE_SECONDS = 1
 class Issuer:
     def __init__(self, settings: OidcSettings) -> None:
         self._settings = settings
+        self._audiences = [settings.audience] if isinstance(settings.audience, str) else settings.audience
         self._http = JsonClient(settings.ca_file)
         self._metadata: Mapping[str, Any] = {}
         self._keys: list[Mapping[str, Any]] = []
@@ -66,15 +68,18 @@ class Issuer:
                 raise jwt.InvalidAlgorithmError("its algorithm is not allowed")
             for key in await self._keys_for(header.get("kid"), algorithm):
                 with suppress(jwt.InvalidSignatureError, jwt.InvalidKeyError, jwt.PyJWKError):
-                    return jwt.decode(
+                    claims = jwt.decode(
                         secret,
                         jwt.PyJWK(dict(key), algorithm),
                         [algorithm],
                         {"require": ["exp", "iss", "aud"]},
-                        audience=settings.audience,
+                        audience=self._audiences,
                         issuer=settings.issuer,
                         leeway=_SKEW_SECONDS,
                     )
+                    if str(header.get("typ", "jwt")).lower() not in _JWT_TYPES or _is_other_kind(claims):
+                        raise jwt.InvalidTokenError("it is not an access token")
+                    return claims
             raise jwt.InvalidKeyError("it is not signed by a key of the issuer")
         except (jwt.PyJWTError, ValueError, OverflowError) as error:
             log.debug("a JWT was refused", reason=str(error))
@@ -124,10 +129,12 @@ class Issuer:
         for url in (
             f"{parts.geturl()}/.well-known/openid-configuration",
             parts._replace(path=f"/.well-known/oauth-authorization-server{parts.path}").geturl(),
+            parts._replace(path=f"/.well-known/openid-configuration{parts.path}").geturl(),
         ):
-            if not self._metadata:
+            if self._metadata.get("issuer") != issuer or name not in self._metadata:
                 answer = await self._http.request("GET", url)
-                self._metadata = answer.body if answer.status == 200 else {}
+                if answer.status == 200 and (answer.body.get("issuer") == issuer or not self._metadata):
+                    self._metadata = answer.body
         metadata = self._metadata
         if metadata.get("issuer") != issuer:
             self._metadata = {}
@@ -151,7 +158,7 @@ class Issuer:
             self._paused_until = time.monotonic() + error.retry_seconds * (answer.status == 429)
             raise error
         claims, audience = answer.body, answer.body.get("aud")
-        for_us = settings.audience in (audience if isinstance(audience, list) else [audience])
+        for_us = any(one in self._audiences for one in (audience if isinstance(audience, list) else [audience]))
         # Issuers also call a refresh token active, and it must not open anything.
         opens = str(claims.get("token_use") or claims.get("token_type", "bearer")).lower() in (
             "bearer",
@@ -186,6 +193,12 @@ class Issuer:
             (settings.issuer, *settings.former_issuers),
             settings.authority,
         )
+
+
+def _is_other_kind(claims: Mapping[str, Any]) -> bool:
+    """An issuer signs its ID, refresh and logout tokens with the same keys."""
+    kinds = {str(claims.get(name)).lower() for name in ("token_use", "typ")}
+    return "events" in claims or not kinds.isdisjoint(("id", "refresh", "refresh_token", "offline", "logout"))
 
 
 def _claim(claims: Mapping[str, Any], name: str) -> Any:

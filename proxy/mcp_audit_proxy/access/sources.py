@@ -9,6 +9,7 @@ import aiohttp
 import orjson
 from yarl import URL
 
+from mcp_audit_proxy.egress import proxy_for
 from mcp_audit_proxy.errors import ProxyError
 
 _TIMEOUT_SECONDS = 5
@@ -74,7 +75,9 @@ class JsonClient:
         """Raises Unreachable. A redirect is not followed, since a token may be on board."""
         body = b""
         try:
-            async with self._session.request(method, url, allow_redirects=False, **options) as response:
+            async with self._session.request(
+                method, url, allow_redirects=False, proxy=proxy_for(URL(url).origin()), **options
+            ) as response:
                 while len(body) <= _MAX_ANSWER_BYTES and (chunk := await response.content.readany()):
                     body += chunk
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:

@@ -48,8 +48,7 @@ async def back_up(
         own = source.outside.peek()
         target.parent.mkdir(parents=True, exist_ok=True)
         with _draft_beside(target) as draft:
-            async with _opened(Settings(home=draft)) as database:
-                await _copy(source.database, database, plugins, _half(progress, 0))
+            await _copy_to_file(source.database, draft, plugins, _half(progress, 0))
             copy_notes(settings.home / CHECKPOINTS, draft / CHECKPOINTS)
             if keys:
                 _copy_keys(source.keys.folder, draft / "keys")
@@ -87,8 +86,7 @@ async def restore(settings: Settings, backup: Path, plugins: Sequence[Plugin], p
                 await _copy(source.database, database, plugins, _half(progress, 1))
             return verdict
         with _draft_beside(home / DATABASE_FILE) as draft:
-            async with _opened(Settings(home=draft)) as database:
-                await _copy(source.database, database, plugins, _half(progress, 1))
+            await _copy_to_file(source.database, draft, plugins, _half(progress, 1))
             # A journal left from the old database would be played into this one.
             for stale in home.glob(f"{DATABASE_FILE}-*"):
                 stale.unlink()
@@ -151,6 +149,13 @@ async def _copy(source: Database, target: Database, plugins: Sequence[Plugin], p
     if target.board:
         # Replicas share the index, and would otherwise start out without it.
         await index.catch_up(target)
+
+
+async def _copy_to_file(source: Database, folder: Path, plugins: Sequence[Plugin], progress: Progress) -> None:
+    async with _opened(Settings(home=folder)) as target:
+        await _copy(source, target, plugins, progress)
+        # Closing would empty the journal too, but says nothing if the disk is too full for that.
+        await target.purge()
 
 
 @asynccontextmanager

@@ -3,7 +3,7 @@
 Metadata is served only when an issuer is set, because some clients ignore a static header once OAuth is advertised.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import orjson
@@ -50,10 +50,14 @@ class Challenges:
         }
         return Answer(200, orjson.dumps(card), [JSON])
 
-    def header(self, request: web.BaseRequest, error: str | None, lacking: str | None = None) -> tuple[str, str]:
+    def header(
+        self, request: web.BaseRequest, error: str | None, lacking: str | None = None, held: Collection[str] = ()
+    ) -> tuple[str, str]:
         values = {"realm": "mcp-audit-proxy", "error": error, "scope": lacking}
         if self._prefix is not None:
-            values["scope"] = " ".join(self._prefix + scope for scope in ([lacking] if lacking else DEFAULT_SCOPES))
+            # A client asks for exactly these next, and would lose any that it holds and is not told.
+            wanted = sorted({lacking, *held}) if lacking else DEFAULT_SCOPES
+            values["scope"] = " ".join(self._prefix + scope for scope in wanted)
         if self._oidc:
             values["resource_metadata"] = self._base(request) + METADATA_PATH + request.rel_url.raw_path.rstrip("/")
         quoted = {name: value.replace("\\", "%5C").replace('"', "%22") for name, value in values.items() if value}

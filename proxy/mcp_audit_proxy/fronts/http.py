@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import cast
 
 import structlog
@@ -12,12 +11,13 @@ from mcp_audit_proxy.access.authenticator import Authenticator
 from mcp_audit_proxy.access.sources import Unreachable
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.fronts import guard, http_request
-from mcp_audit_proxy.fronts.bulk import Bulk
+from mcp_audit_proxy.fronts.bulk import Bulk, Room
 from mcp_audit_proxy.fronts.challenges import A2A_PATH, CARD_PATH, METADATA_PATH, Challenges
+from mcp_audit_proxy.fronts.connection import Connection
 from mcp_audit_proxy.fronts.guard import Guard
 from mcp_audit_proxy.fronts.http_sink import HttpSink, WholeResponse
 from mcp_audit_proxy.fronts.legacy_sse import SseFront
-from mcp_audit_proxy.fronts.listener import Connection, Listener
+from mcp_audit_proxy.fronts.listener import Listener
 from mcp_audit_proxy.fronts.operation import HEALTH_PATHS, Operation
 from mcp_audit_proxy.fronts.passage import Passage
 from mcp_audit_proxy.gateway.client import Answer, Headers, refusal_answer
@@ -53,7 +53,7 @@ class HttpFront:
         """`endpoints` maps what follows the MCP path."""
         self._limit = settings.max_frame_bytes
         self.mcp_path = settings.mcp_path.rstrip("/")
-        self._bulk = Bulk(settings)
+        self._bulk = Bulk(settings.buffer_bytes)
         self._guard = Guard(settings)
         self._passage = Passage(settings) if settings.pass_paths else None
         self._challenges = Challenges(settings)
@@ -158,29 +158,30 @@ class HttpFront:
             answer = await self._serve(request, name, secret, sink, refusal, legacy=legacy)
         finally:
             connection.sink = None
+            if sink.room:
+                sink.room.shrink_to(0)
         if answer is None:
             assert sink.response is not None
             return sink.response
         if answer.lacking:
-            extra = [*extra, self._challenges.header(request, "insufficient_scope", answer.lacking)]
+            extra = [*extra, self._challenges.header(request, "insufficient_scope", answer.lacking, identity.scopes)]
         return WholeResponse(answer, extra)
 
     async def _serve(
         self, request: web.BaseRequest, name: str, secret: str, sink: HttpSink, refusal: Refusal | None, *, legacy: bool
     ) -> Answer | None:
         body, caller, posted = b"", http_request.caller_of(request, sink.identity), request.method == "POST"
-        if posted:
+        if posted and not (body := http_request.read_now(request, self._limit)):
+            sink.room = Room(self._bulk, sink.identity.tenant.id)
             try:
-                body = http_request.read_now(request, self._limit) or await http_request.read(
-                    request, self._limit, partial(self._bulk.take, sink.identity.tenant.id)
-                )
+                body = await http_request.read(request, self._limit, sink.room)
             except Refusal as too_large_or_cut:
                 refusal = too_large_or_cut
         # Looked up only now, since a reload may have come while the body was arriving.
         if not (endpoint := self._endpoints.get(name) or (self._agent() if name == A2A_PATH[1:] else None)):
             return self._not_found()
         if refusal := refusal or (http_request.objection(request, endpoint) if posted else None):
-            refusal.raw_id = frames.outer_id(body) or b"null"
+            refusal.raw_id = frames.outer_id(body) or refusal.raw_id
             size = len(body) or request.content_length or request.content.total_bytes
             return await self._gateway.refuse(endpoint, caller, refusal, body, size=size)
         if legacy:

@@ -2,13 +2,13 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 
 from aiohttp import web
 from multidict import CIMultiDict
 
 from mcp_audit_proxy.access.identity import Identity
-from mcp_audit_proxy.fronts.bulk import LARGE_BYTES
+from mcp_audit_proxy.fronts.bulk import LARGE_BYTES, Room
 from mcp_audit_proxy.gateway.client import Caller
 from mcp_audit_proxy.gateway.endpoint import Endpoint
 from mcp_audit_proxy.protocol import frames
@@ -28,21 +28,20 @@ def read_now(request: web.BaseRequest, limit_bytes: int) -> bytes:
     return content.read_nowait() if whole else b""
 
 
-async def read(
-    request: web.BaseRequest, limit_bytes: int, make_room: Callable[[int], Awaitable[None]] | None = None
-) -> bytes:
-    """Raises Refusal. `make_room` is told how large a large body can become, before the rest of it is read."""
+async def read(request: web.BaseRequest, limit_bytes: int, room: Room | None = None) -> bytes:
+    """Raises Refusal. A large body takes `room` for all that it can become, before the rest of it is read."""
     if (request.content_length or 0) > limit_bytes:
         raise frames.too_large(limit_bytes)
-    chunks, size, content = [], 0, request.content
+    chunks: list[bytes] = []
+    size, content, needed = 0, request.content, room
     try:
         if not content.is_eof() and "Expect" in request.headers and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         while not content.at_eof():
-            if make_room and size > LARGE_BYTES:
+            if needed and size > LARGE_BYTES:
                 known = None if "Content-Encoding" in request.headers else request.content_length
-                await make_room(known or limit_bytes)
-                make_room = None
+                await needed.take(known or limit_bytes)
+                needed = None
             async with asyncio.timeout(_QUIET_SECONDS):
                 chunks.append(await content.readany())
             size += len(chunks[-1])
@@ -50,6 +49,11 @@ async def read(
                 raise frames.too_large(limit_bytes)
     except (ConnectionError, TimeoutError, web.RequestPayloadError):
         raise Refusal(INVALID_REQUEST, "the request's body was cut short or badly encoded") from None
+    except Refusal as refusal:
+        refusal.raw_id = frames.outer_id(b"".join(chunks[:2])) or b"null"
+        raise
+    if room:
+        room.shrink_to(size)
     return b"".join(chunks)
 
 

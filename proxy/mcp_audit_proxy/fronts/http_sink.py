@@ -1,13 +1,17 @@
 """HTTP answers. Each event of a stream leaves as it arrives, and a quiet stream is kept alive."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from http import HTTPStatus
+from typing import cast
 
 from aiohttp import HttpVersion11, web
 from msgspec import Struct
 
 from mcp_audit_proxy.access.identity import Identity
+from mcp_audit_proxy.fronts.bulk import Room
+from mcp_audit_proxy.fronts.connection import Connection
 from mcp_audit_proxy.gateway.client import CALL_ID_HEADER, Answer, Headers
 from mcp_audit_proxy.protocol import sse
 from mcp_audit_proxy.protocol.sse import Event
@@ -49,7 +53,8 @@ class WholeResponse(web.StreamResponse):
         elif len(body) < _LARGE_BYTES:
             transport.write(head + body)
         else:
-            transport.writelines((head, body))
+            transport.write(head)
+            await cast(Connection, protocol).in_slices(body, request.writer.write)
         if protocol.writing_paused:
             await request.writer.drain()
 
@@ -66,11 +71,13 @@ class HttpSink(Struct, eq=False):
     response: web.StreamResponse | None = None
     is_busy: Callable[[], bool] | None = None
     """For a stream that carries calls which were posted apart from it."""
+    room: Room | None = None
+    _turn: asyncio.Lock | None = None
     _lone: bool = False
     _written_at: float = 0.0
 
     async def open(self, status: int, headers: Headers, *, lone: bool) -> None:
-        self._lone = lone
+        self._lone, self._turn = lone, asyncio.Lock()
         self.response = response = web.StreamResponse(status=status, headers=[*headers, *self._extra])
         response.headers.setdefault("Content-Type", "application/json" if lone else "text/event-stream")
         response.headers.setdefault("Cache-Control", "no-cache, no-transform")
@@ -98,7 +105,7 @@ class HttpSink(Struct, eq=False):
         quiet = response is not None and now - self._written_at >= KEEP_ALIVE_SECONDS
         if transport and ((standing.revoked and now >= standing.spared_until) or lapsed):
             transport.abort()
-        elif transport and quiet and not transport.get_write_buffer_size():
+        elif transport and quiet and not (transport.get_write_buffer_size() or (self._turn and self._turn.locked())):
             # White space before a JSON body is still JSON.
             await self._write(b" " if self._lone else sse.KEEP_ALIVE)
 
@@ -109,9 +116,10 @@ class HttpSink(Struct, eq=False):
                 self.on_gone()
 
     async def _write(self, data: bytes) -> None:
-        if self.response is not None and not self.gone:
+        if self.response is not None and self._turn and not self.gone:
             self._written_at = time.monotonic()
             try:
-                await self.response.write(data)
+                async with self._turn:
+                    await cast(Connection, self._request.protocol).in_slices(data, self.response.write)
             except ConnectionError:
                 self.lose()

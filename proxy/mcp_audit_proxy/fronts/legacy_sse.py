@@ -12,6 +12,7 @@ from mcp_audit_proxy.access.authenticator import Authenticator
 from mcp_audit_proxy.access.identity import Identity
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.fronts import http_request
+from mcp_audit_proxy.fronts.bulk import Room
 from mcp_audit_proxy.fronts.gateway_peer import GatewayPeer
 from mcp_audit_proxy.fronts.http_sink import HttpSink
 from mcp_audit_proxy.fronts.line import Line
@@ -31,10 +32,12 @@ class _Open(NamedTuple):
     sink: HttpSink
     ended: asyncio.Event
 
-    def receive(self, identity: Identity, body: bytes) -> None:
+    def receive(self, identity: Identity, body: bytes, room: Room | None = None) -> None:
         # The token may have been refreshed, and the stream then lives on by the new one.
         self.peer.identity = self.sink.identity = identity
-        self.line.receive(body)
+        handling = self.line.receive(body)
+        if room:
+            handling.add_done_callback(lambda _: room.shrink_to(0))
 
 
 class SseFront:
@@ -52,11 +55,11 @@ class SseFront:
             if request.method == "GET":
                 await self._hold(request, endpoint, caller, sink)
                 return None
-            return await self._post(request, caller, body)
+            return await self._post(request, caller, body, sink)
         except Refusal as refusal:
             return await self._gateway.refuse(endpoint(), caller, refusal, body)
 
-    async def _post(self, request: web.BaseRequest, caller: Caller, body: bytes) -> Answer:
+    async def _post(self, request: web.BaseRequest, caller: Caller, body: bytes, sink: HttpSink) -> Answer:
         identity = caller.identity
         if request.method != "POST" or not (line_id := request.query.get(_PARAMETER)):
             return Answer(405, b"", [("Allow", "GET")])
@@ -68,7 +71,9 @@ class SseFront:
             return Answer(202)
         if not (found := self._open.get(key)):
             raise Refusal(UNKNOWN_SESSION, "there is no such stream; connect again", 404)
-        found.receive(identity, body)
+        # The call outlives this request.
+        room, sink.room = sink.room, None
+        found.receive(identity, body, room)
         return Answer(202)
 
     async def _deliver(self, key: LineKey, credential: Credential, body: bytes) -> None:

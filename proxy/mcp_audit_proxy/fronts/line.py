@@ -95,13 +95,12 @@ class Line:
         """Whether any request but a subscription is still to be answered."""
         return bool(self._awaited)
 
-    def receive(self, body: bytes) -> None:
+    def receive(self, body: bytes) -> asyncio.Task[None]:
         """Take a frame. An `initialize` or a notification is dealt with before whatever follows it."""
         try:
             frame = frames.parse(body)
         except Refusal:
-            self._tasks.spawn(self._reject(body))
-            return
+            return self._tasks.spawn(self._reject(body))
         is_request = frame.method is not None and frame.id is not None
         if is_request and frame.method != "subscriptions/listen":
             self._awaited[frame.id] = self._awaited.get(frame.id, 0) + 1
@@ -109,6 +108,7 @@ class Line:
         task = self._tasks.spawn((self._ask if is_request else self._tell)(frame, earlier))
         if frame.method == "initialize" or (frame.method and not is_request):
             self._turn = task
+        return task
 
     def refuse(self, refusal: Refusal, size: int) -> None:
         async def answer() -> None:

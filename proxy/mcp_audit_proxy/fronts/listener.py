@@ -10,29 +10,12 @@ from typing import Any, cast
 from aiohttp import web
 
 from mcp_audit_proxy.errors import ProxyError
-from mcp_audit_proxy.fronts.http_sink import HttpSink
+from mcp_audit_proxy.fronts.connection import Connection
 from mcp_audit_proxy.settings import Settings
 from mcp_audit_proxy.tasks import Tasks
 
 _MAX_HEADER_BYTES = 65_536
-_TEND_SECONDS, _BEHIND_SECONDS = 0.25, 2
-
-
-class Connection(web.RequestHandler):
-    sink: HttpSink | None = None
-    behind_since = 0.0
-    """Since when it has left some of what it was sent unread."""
-
-    def connection_lost(self, exc: BaseException | None) -> None:
-        """Tell the sink that its client has gone, and leave it to the gateway what that should stop."""
-        if self.sink:
-            self.sink.lose()
-        super().connection_lost(exc)
-
-    def resume_reading(self, resume_parser: bool = True) -> None:
-        """aiohttp runs its parser again after each read of a body, which only a paused parser needs."""
-        if self._reading_paused:
-            super().resume_reading(resume_parser)
+_TEND_SECONDS, _BEHIND_SECONDS, _STOPPED_SECONDS = 0.25, 2, 60
 
 
 class Listener:
@@ -89,15 +72,13 @@ class Listener:
                 await connection.sink.tend(now)
 
     def _shed(self, connections: list[Connection], now: float) -> None:
-        """Slow readers cannot make us keep more than `max_buffered_bytes` for them. Their results are on record."""
-        behind = []
+        """Cut readers that have stopped, and slow ones past `max_buffered_bytes`. Their results are on record."""
         for one in connections:
-            size = one.transport.get_write_buffer_size() if one.transport else 0
-            one.behind_since = (one.behind_since or now) if size else 0.0
-            if size:
-                behind.append((one, size))
-        excess = sum(size for _, size in behind) - self._settings.max_buffered_bytes
-        for one, size in sorted(behind, key=lambda pair: pair[0].behind_since):
-            if excess > 0 and one.transport and now - one.behind_since >= _BEHIND_SECONDS:
+            one.look(now)
+        behind = sorted((one for one in connections if one.backlog), key=lambda one: one.behind_since)
+        excess = sum(one.backlog for one in behind) - self._settings.buffer_bytes
+        for one in behind:
+            too_slow = excess > 0 and now - one.behind_since >= _BEHIND_SECONDS
+            if one.transport and (too_slow or now - one.moved_at >= _STOPPED_SECONDS):
                 one.transport.abort()
-                excess -= size
+                excess -= one.backlog

@@ -15,6 +15,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from mcp_audit_proxy.access.tokens import TOKEN_PREFIX
+from mcp_audit_proxy.egress import proxy_for
 from mcp_audit_proxy.fronts import http_request
 from mcp_audit_proxy.gateway.client import Answer
 from mcp_audit_proxy.protocol import frames
@@ -65,6 +66,7 @@ class Passage:
                 data=body or None,
                 headers=headers,
                 allow_redirects=False,
+                proxy=proxy_for(self._url),
                 ssl=self._tls or True,
                 timeout=aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS),
             ) as response:

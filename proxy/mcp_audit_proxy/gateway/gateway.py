@@ -182,6 +182,7 @@ class Gateway:
         """Wait for the records of answers that came while the upstreams were closing."""
         await self._chores.cancel()
         await self._shared.tasks.finish()
+        await self.journal.finish()
         await self._limiter.close()
         await self.tally.close()
 

@@ -81,6 +81,7 @@ class Journal:
         self.open_calls: dict[str, Call] = {}
         self.meter = Meter()
         self._large_turn = asyncio.Lock()
+        self._large: set[asyncio.Task[None]] = set()
         self.on_call: Callable[[Call, Labels, Caller, Frame | None], OnEnd | None] | None = None
         self._describe_again = functools.lru_cache(maxsize=4096)(self._describe_anew)
 
@@ -253,7 +254,15 @@ class Journal:
 
     def _write(self, namespace: Namespace, kind: str, fields: bytes, context: bytes, raw: bytes) -> Awaitable[None]:
         record = Record(namespace, kind, fields, context, raw)
-        return self._ledger.append(record) if len(raw) < _LARGE_BYTES else self._write_large(record)
+        if len(raw) < _LARGE_BYTES:
+            return self._ledger.append(record)
+        # As with a small one, it is written even if its caller is cancelled.
+        self._large.add(writing := asyncio.create_task(self._write_large(record)))
+        writing.add_done_callback(self._large.discard)
+        return asyncio.shield(writing)
+
+    async def finish(self) -> None:
+        await asyncio.gather(*self._large, return_exceptions=True)
 
     async def _write_large(self, record: Record) -> None:
         await asyncio.to_thread(record.seal)

@@ -57,7 +57,8 @@ class Cipher:
         try:
             if sealed.startswith(_AES_GCM):
                 return self._aead.decrypt(nonce, ciphertext, purpose)
-            return zstandard.decompress(self._aead.decrypt(nonce, ciphertext, _ZSTD_AES_GCM + purpose))
+            packed = self._aead.decrypt(nonce, ciphertext, _ZSTD_AES_GCM + purpose)
+            return zstandard.ZstdDecompressor().decompress(packed, allow_extra_data=True)
         except (InvalidTag, ValueError):
             raise Tampered("encrypted data was altered") from None
 

@@ -22,6 +22,7 @@ _NAMED_BY = {
 }
 _WRAPPED = re.compile(r"=\?base64\?(.*)\?=", re.DOTALL)
 _PLAIN = re.compile(r"(?:[!-~](?:[ -~]*[!-~])?)?")
+_ZERO_FRACTION = re.compile(r"\.0+$")
 HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 
 
@@ -58,14 +59,18 @@ def mirrored(request: Frame, mirrors: Mirrors) -> dict[str, str]:
     if type(name := request.params.get(_NAMED_BY.get(request.method or "", ""))) is str:
         expected["Mcp-Name"] = name
     for header, path in mirrors.items():
-        value: Any = request.params.get("arguments")
-        for key in path:
-            value = fields(value).get(key)
-        if isinstance(value, bool):
+        if isinstance(value := _argument(request, path), bool):
             expected[header] = str(value).lower()
         elif isinstance(value, str | int | float):
             expected[header] = str(value)
     return expected
+
+
+def _argument(request: Frame, path: tuple[str, ...]) -> Any:
+    value: Any = request.params.get("arguments")
+    for key in path:
+        value = fields(value).get(key)
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
 def request_headers(frame: Frame | None, legacy_version: str | None, mirrors: Mirrors) -> CIMultiDict[str]:
@@ -81,7 +86,13 @@ def request_headers(frame: Frame | None, legacy_version: str | None, mirrors: Mi
 
 def check_mirrored(request: Frame, headers: Mapping[str, str], mirrors: Mirrors) -> None:
     """Raise Refusal unless a modern request's headers say what its body says."""
-    for header, value in mirrored(request, mirrors).items():
+    expected = mirrored(request, mirrors)
+    for header in mirrors:
+        if header in headers and header not in expected:
+            raise Refusal(HEADER_MISMATCH, f"the {header} header has no argument in the body")
+    for header, value in expected.items():
         sent = headers.get(header)
+        if sent and header in mirrors and type(_argument(request, mirrors[header])) is int:
+            sent = _ZERO_FRACTION.sub("", sent)
         if (sent != value or value.startswith("=?")) and decode_value(sent) != value:
             raise Refusal(HEADER_MISMATCH, f"the {header} header is missing or does not match the body")

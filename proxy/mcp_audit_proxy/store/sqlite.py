@@ -23,7 +23,6 @@ from mcp_audit_proxy.store.pool import Pool
 
 T = TypeVar("T")
 
-_INDEX_HINT = "stop every proxy and delete this file; it is made again from the log"
 # Keeps the number of distinct statements small enough for them all to stay prepared.
 _ROWS_PER_INSERT = 64
 _REFUSALS = (apsw.SQLError, apsw.ConstraintError, apsw.MismatchError, apsw.TooBigError, UnicodeError)
@@ -102,9 +101,8 @@ class _Connection:
             try:
                 result = job(self._db or self._connect(), *arguments)
             except (apsw.Error, UnicodeError) as error:
-                failure = (Rejected if isinstance(error, _REFUSALS) else StoreError)(
-                    f"{self._path}: {error}", _INDEX_HINT if self._path.name.endswith("-index") else None
-                )
+                kind = Rejected if isinstance(error, _REFUSALS) else StoreError
+                failure = kind(f"{self._path}: {error}", _hint(self._path, error))
             except Exception as error:  # noqa: BLE001 - raised again by whoever awaits the job
                 failure = error
             self._loop.call_soon_threadsafe(_settle, future, result, failure)
@@ -135,6 +133,16 @@ class _Connection:
             self._waiting_since = time.monotonic()
         time.sleep(_LOCK_RETRY_SECONDS)
         return time.monotonic() - self._waiting_since < self._wait_seconds
+
+
+def _hint(path: Path, error: Exception) -> str | None:
+    if isinstance(error, apsw.CantOpenError | apsw.ReadOnlyError):
+        return "SQLite writes beside a database even to read it; copy a read-only folder to where it can"
+    if path.name.endswith("-index"):
+        return "stop every proxy and delete this file; it is made again from the log"
+    if isinstance(error, apsw.CorruptError | apsw.NotADBError):
+        return f"it may be only {path.name}-index: stop every proxy and delete that, and it is made again from the log"
+    return None
 
 
 def _settle(future: asyncio.Future[Any], result: object, failure: Exception | None) -> None:

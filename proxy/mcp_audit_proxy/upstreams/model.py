@@ -85,7 +85,8 @@ class Model:
     def _cost(self, tokens_in: int, tokens_out: int) -> int:
         price = self._settings.price
         assert price
-        return math.ceil(round((tokens_in * price.input + tokens_out * price.output) * NANO / 1e6, 3))
+        times = price.long_prompt_times if tokens_in > price.long_prompt_tokens else 1
+        return math.ceil(round((tokens_in * price.input + tokens_out * price.output) * times * NANO / 1e6, 3))
 
     async def _reserve(
         self,

@@ -12,6 +12,7 @@ import structlog
 from multidict import CIMultiDict
 from yarl import URL
 
+from mcp_audit_proxy.egress import proxy_for
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.settings import UpstreamSettings
 from mcp_audit_proxy.upstreams import template
@@ -23,6 +24,7 @@ _CONNECT_SECONDS, _PROBE_SECONDS = 15, 0.5
 # Below the 5 s after which uvicorn and Node close an idle connection. A POST that meets such a
 # close cannot be told from one that ran, and may not be repeated.
 _IDLE_SECONDS = 4
+_NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError, ValueError)
 
 
 class Credentials(Protocol):
@@ -128,8 +130,10 @@ class Remote:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         try:
-            return await self._client.request(method, url, data=body, headers=headers, allow_redirects=False)
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ValueError) as error:
+            return await self._client.request(
+                method, url, data=body, headers=headers, allow_redirects=False, proxy=proxy_for(url)
+            )
+        except _NOT_SENT as error:
             raise self._failure("cannot be reached", _describe(error)) from None
         except aiohttp.ClientError as error:
             raise self.dropped(error) from None

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
+import asyncpg
+
 from mcp_audit_proxy.errors import StoreError
 from mcp_audit_proxy.store.database import Rejected, Rows, Statement, Unavailable, Write
 from mcp_audit_proxy.store.postgres.server import FAILURES, Role, Server, Session
@@ -12,11 +14,13 @@ from mcp_audit_proxy.store.postgres.sql import one_statement, render, without_nu
 
 T = TypeVar("T")
 
-# By SQLSTATE: a lost connection, a server that is stopping or has become a standby, a transaction that must be
-# tried again, and a prepared statement that another replica's migration has outdated.
-_PASSING = ("08", "57", "25006", "25P03", "25P04", "40", "0A000")
+# By SQLSTATE: a lost connection, a server that is stopping or has become a standby, and a transaction that must be
+# tried again.
+_PASSING = ("08", "57", "25006", "25P03", "25P04", "40")
+# A prepared statement, by another replica's migration.
+_OUTDATED = (asyncpg.InvalidCachedStatementError, asyncpg.OutdatedSchemaCacheError)
 _LOCK_TIMEOUT = "55P03"
-_REFUSED = ("2", "42", "54")
+_REFUSED = ("0A", "2", "42", "54")
 
 
 class Connection:
@@ -105,7 +109,7 @@ class Connection:
             if state == _LOCK_TIMEOUT:
                 self.server.blocked_at = time.monotonic()
                 raise Unavailable(f"{self.server}: {error}") from None
-            if state.startswith(_PASSING) or session.driver.is_closed():
+            if state.startswith(_PASSING) or isinstance(error, _OUTDATED) or session.driver.is_closed():
                 self.server.drop(session)
                 raise Unavailable(f"{self.server}: {error}") from None
             # Its details would quote the row.

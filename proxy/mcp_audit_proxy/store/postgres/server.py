@@ -23,9 +23,14 @@ FAILURES = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.Inte
 
 _URL = re.compile(r"postgres(?:ql)?(?:\+\w+)?://(?P<user>[^/?]*@)?(?P<hosts>[^/?@]*)(?P<path>[^?@]*)(\?.*)?", re.I)
 _URL_HINT = "write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with @ / ? # and % in the password percent-encoded"
+_HARMLESS = re.compile("`|^root certificate file")
+# libpq's own timing, which the driver would send to the server as settings. `stall_seconds` does their job.
+_TIMING = re.compile(r"(?<=[?&])(connect_timeout|keepalives\w*|tcp_user_timeout)=[^&]*&?")
 _WATCH_SECONDS = 0.2
 _SETTINGS = {
     "application_name": "mcp-audit-proxy",
+    # A commit that did not reach the standby is told of in a warning.
+    "client_min_messages": "warning",
     "default_transaction_isolation": "read committed",
     "standard_conforming_strings": "on",
     "row_security": "off",
@@ -54,10 +59,11 @@ class Server:
         if not (url := _URL.fullmatch((settings.database_url or "").strip())):
             raise StoreError("database_url is not a PostgreSQL URL", _URL_HINT)
         self._name = f"PostgreSQL at {url['hosts']}{url['path']}"
+        query = _TIMING.sub("", url[4] or "").rstrip("?&")
+        if "channel_binding=" in query:
+            raise StoreError("database_url: channel_binding is not supported", "use sslmode=verify-full in its place")
         # The driver would spend all of its time on a first host that is silent, so each is tried by itself.
-        self._urls = [
-            f"postgresql://{url['user'] or ''}{h}{url['path']}{url[4] or ''}" for h in url["hosts"].split(",")
-        ]
+        self._urls = [f"postgresql://{url['user'] or ''}{h}{url['path']}{query}" for h in url["hosts"].split(",")]
         self._schema = settings.database_schema
         self._wait_seconds = settings.failover_seconds
         self._stall_seconds = settings.stall_seconds
@@ -80,8 +86,8 @@ class Server:
                     session = await self._open(url, role)
             except ValueError as error:
                 # The driver's own message may quote the password.
-                known = isinstance(error, asyncpg.ClientConfigurationError) and "`" in str(error)
-                raise StoreError(f"database_url is not valid{f': {error}' * known}", _URL_HINT) from None
+                known = isinstance(error, asyncpg.ClientConfigurationError) and _HARMLESS.search(str(error))
+                raise StoreError(f"database_url is not valid{f': {error}' if known else ''}", _URL_HINT) from None
             except FAILURES as error:
                 full |= isinstance(error, asyncpg.TooManyConnectionsError)
                 standby = isinstance(error, asyncpg.TargetServerAttributeNotMatched)

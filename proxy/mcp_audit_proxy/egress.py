@@ -1,0 +1,14 @@
+"""Where a connection to another machine has to go first."""
+
+import functools
+from urllib.request import getproxies, proxy_bypass
+
+from yarl import URL
+
+
+@functools.lru_cache(maxsize=1024)
+def proxy_for(url: URL) -> str | None:
+    """`HTTPS_PROXY` and `NO_PROXY`. aiohttp's `trust_env` would also send passwords from `.netrc`."""
+    host = url.host or ""
+    direct = url.scheme != "https" or host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(host)
+    return None if direct else getproxies().get("https")
