@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 TOOLS := .tools
 export PATH := $(CURDIR)/$(TOOLS)/node/bin:$(CURDIR)/$(TOOLS)/npm/node_modules/.bin:$(PATH)
 
-.PHONY: demo test lint tools binary n8n benchmark constraints
+.PHONY: demo test lint tools binary n8n fuzz benchmark constraints
 
 demo: $(VENV)/.installed
 	$(BIN)/mcp-audit-proxy demo
@@ -20,6 +20,10 @@ lint: $(VENV)/.developer
 
 benchmark: tools
 	$(BIN)/python -m benchmarks $(ARGS)
+
+fuzz: $(VENV)/.developer
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 # In an environment of its own, so that nothing of the tests' gets in.
 binary:

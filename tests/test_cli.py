@@ -200,8 +200,12 @@ def test_every_setting_command_and_option_is_in_the_docs():
             yield from words(command.get_command(None, name))
 
     shapes = [shape for shape in vars(all_settings).values() if hasattr(shape, "__struct_fields__")]
-    settings = [f"`{name}`" for shape in shapes for name in shape.__struct_fields__]
-    assert [word for word in [*settings, *words(cli)] if word not in docs] == []
+    assert [word for word in words(cli) if word not in docs] == []
+    # One page has all of a table's keys, so that a common name is not taken as documented by another table's.
+    pages = [page.read_text() for page in (ROOT / "docs").rglob("*.md")]
+    for shape in shapes:
+        lacking = ([name for name in shape.__struct_fields__ if f"`{name}`" not in page] for page in pages)
+        assert min(lacking, key=len) == [], shape
 
 
 def test_the_docs_links_lead_somewhere_and_their_json_is_valid():

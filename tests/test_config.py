@@ -134,6 +134,6 @@ async def test_start_up_prints_each_url_and_other_commands_need_no_upstreams_sec
     printed = [
         line.split()[0].removeprefix(proxy.base) for line in (await proxy.process.stdout.read()).decode().splitlines()
     ]
-    assert printed == ["/mcp/a", "/mcp/main", "/mcp/memory", "/mcp/audit", "/sse"]
+    assert printed == ["/mcp/a", "/mcp/main", "/mcp/memory", "/mcp/audit", "/sse", "/ui"]
     assert "1 active" in (await home.run("status", env={"MCP_AUDIT_CONFIG": str(config)})).out
     assert home.leaves("token")

@@ -8,6 +8,7 @@ import ssl
 
 import aiohttp
 import pytest
+from aiohttp import web
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -130,6 +131,20 @@ async def test_a_private_authority_and_a_client_certificate_towards_an_upstream(
     assert [name for name in await client.tools() if "__" in name] == ["both__echo"]
     assert (await client.call("both__echo")).text == "done"
     await upstream.close()
+
+
+async def test_https_proxy_is_asked_for_a_tunnel_and_a_refusal_means_that_nothing_ran(home, upstream):
+    egress = {"HTTPS_PROXY": upstream.url.removesuffix("/mcp"), "https_proxy": upstream.url.removesuffix("/mcp")}
+    proxy = await home.serve("https://tools.invalid/mcp", env=egress | {"NO_PROXY": "", "no_proxy": ""})
+    asked = []
+
+    async def refuse(request):
+        asked.append(request.raw_path)
+        return web.Response(status=403)
+
+    upstream._server.request_handler = refuse
+    answer = await (await proxy.client(modern=True)).call("echo")
+    assert (answer.status, set(asked)) == (502, {"tools.invalid:443"})
 
 
 async def test_the_listener_speaks_tls_and_takes_a_new_certificate_on_sighup(home, tmp_path):

@@ -202,6 +202,18 @@ async def test_the_daily_budget_holds_for_each_namespace_however_many_ask_at_onc
     }
 
 
+async def test_new_namespaces_do_not_get_around_the_total_budget(home, claude):
+    claude.otherwise = {"reasoning": "fine", "issues": [], "score": 1}
+    price = 'name = "mine"\ntotal_daily_budget_usd = 0.05\nprices.mine = { input = 2, output = 5 }'
+    proxy, _ = await agent(home, claude, price)
+    client = await proxy.client(token=await home.token("chat", "--delegate", "--scope", "audit"), modern=True)
+    for user in range(20):
+        frame = client.call_frame("score_response", query="q", response="r")
+        last = await client.send(frame, {"X-Audit-User": str(user)})
+    assert "the total daily budget" in last.text
+    assert 0.02 < len(claude.requests) * 0.003 <= 0.05
+
+
 async def test_consolidation_has_a_dry_run_and_keeps_the_originals_as_history(home, claude):
     claude.otherwise = {"mergeable": True, "text": "The team deploys on Fridays at noon.", "type": "procedure"}
     _, client = await agent(home, claude, "extract = false")

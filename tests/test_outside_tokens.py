@@ -58,6 +58,9 @@ async def test_only_a_sound_jwt_opens_anything(home, issuer):
         "shared secret": jwt.encode(issuer.claims(), "s" * 32, "HS256", {"kid": "rsa"}),
         "another key": jwt.encode(issuer.claims(), stranger, "ES256", {"kid": "ec"}),
         "another kind of key": jwt.encode(issuer.claims(), stranger, "ES256", {"kid": "rsa"}),
+        "an ID token": issuer.token(token_use="id"),
+        "a refresh token": issuer.token(typ="Refresh"),
+        "a logout token": jwt.encode(issuer.claims(), issuer.keys["ec"], "ES256", {"kid": "ec", "typ": "logout+jwt"}),
         "opaque": "abc",
         "garbled": "eyJx.y.z",
     }
@@ -66,6 +69,11 @@ async def test_only_a_sound_jwt_opens_anything(home, issuer):
     assert {(call["namespace"], call["principal"]) for call in await home.calls()} == {("oidc:ada", "ada")}
     assert (issuer.seen.count("/keys"), token.encode() in home.bytes_on_disk()) == (1, False)
     await home.verify()
+
+
+async def test_any_of_several_audiences_will_do(home, issuer):
+    proxy = await home.serve_toml(f'[oidc]\nissuer = "{issuer.name}"\naudience = ["one", "two"]')
+    assert [await status(proxy, issuer.token(aud=one)) for one in ("one", "two", "on")] == [200, 200, 401]
 
 
 async def test_keys_rotate_and_an_unreachable_issuer_lets_no_stranger_in(home, issuer):

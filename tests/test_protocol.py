@@ -1,6 +1,7 @@
 """The parsers and the splicer, against the standard library's reading of the same bytes."""
 
 import json
+from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
@@ -121,3 +122,14 @@ def test_any_text_survives_a_header(text):
     encoded = headers.encode_value(text)
     assert encoded.isascii()
     assert headers.decode_value(encoded) == text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "sent", "agree"),
+    [({"n": 42.0}, "42", True), ({"n": 42}, "42.0", True), ({"n": "42"}, "42.0", False), ({}, "42", False)],
+)
+def test_a_mirrored_number_is_compared_as_one_and_a_header_needs_its_argument(arguments, sent, agree):
+    frame = frames.own_frame("tools/call", {"arguments": arguments, "_meta": {frames.VERSION_KEY: "v"}}, 1)
+    given_headers = {"MCP-Protocol-Version": "v", "Mcp-Method": "tools/call", "Mcp-Param-N": sent}
+    with nullcontext() if agree else pytest.raises(frames.Refusal):
+        assert headers.check_mirrored(frame, given_headers, {"Mcp-Param-N": ("n",)}) is None

@@ -41,3 +41,22 @@ async def test_its_store_verifies_and_goes_on_with_its_calls_tokens_and_memories
     await home.run("key", "rotate")
     kept = RELEASED / "home/checkpoints/latest"
     assert (await home.verify("--key", FACTS["key"], "--checkpoint", kept))["status"] == "intact"
+
+
+@pytest.mark.databases("sqlite", "postgres")
+@pytest.mark.parametrize("version", [2, 3])
+async def test_a_store_with_an_erasure_a_rotation_and_a_large_payload_opens_whole(home, version):
+    kept = RELEASED.with_name(f"version-{version}")
+    facts = json.loads((kept / "facts.json").read_text())
+    for file in [*kept.glob("*.jsonl"), kept / "receipt.json"]:
+        await home.run("verify", file, "--key", facts["key"])
+    shutil.copytree(kept / "home", home.path, dirs_exist_ok=True)
+    if home.database_url:
+        await home.run("move")
+    alice = await (await home.serve()).client(token=facts["alice"])
+    assert [call["call_id"] for call in await home.calls()] == facts["calls"]
+    assert "a long line. " * 330 in (await home.records(facts["calls"][3]))[1]["frame"]
+    assert (await alice.data("recall_facts"))["facts"][0]["value"] == "Bern"
+    assert (await alice.data("search_memories", query="cafe"))["results"][0]["text"] == "The café in Zürich is closed"
+    verdict = await home.verify("--key", facts["key"], "--checkpoint", kept / "home/checkpoints/latest")
+    assert (verdict["status"], verdict["erased"]) == ("intact", 2)

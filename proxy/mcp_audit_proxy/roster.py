@@ -24,6 +24,7 @@ from mcp_audit_proxy.upstreams.child import Launcher, minimal_environment
 from mcp_audit_proxy.upstreams.duplex import DuplexUpstream
 from mcp_audit_proxy.upstreams.instance import Recipe
 from mcp_audit_proxy.upstreams.pool import Pool
+from mcp_audit_proxy.upstreams.reach import check_reach
 
 logger = structlog.get_logger()
 
@@ -136,6 +137,7 @@ class Roster:
         limit = settings.max_frame_bytes
         if one.url:
             return self._build_remote(name, one, settings), _UNUSED
+        check_reach(name, one, settings, local=self._local)
         inherited = minimal_environment(os.environ)
         if self._local:
             inherited = {variable: value for variable, value in os.environ.items() if not variable.startswith(PREFIX)}

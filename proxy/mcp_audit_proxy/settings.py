@@ -128,8 +128,13 @@ class ModelSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tru
     base_url: str = "https://api.anthropic.com"
     timeout_seconds: Annotated[float, Meta(gt=0, le=600)] = 60
     daily_budget_usd: Annotated[float, Meta(ge=0, le=1e6)] = 1
+    total_daily_budget_usd: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     extract: bool = True
     prices: dict[str, Price] = {}
+
+    @property
+    def total_budget_usd(self) -> float:
+        return 25 * self.daily_budget_usd if self.total_daily_budget_usd is None else self.total_daily_budget_usd
 
     @property
     def price(self) -> Price | None:

@@ -1,7 +1,8 @@
 """Runs the real commands with one fault at a chosen step. A fork server makes each run take a few milliseconds.
 
 A step is a moment after which the disk or the database would hold something else: the first and third write
-to a file of SQLite's since its last sync, and just before and after each sync, rename and PostgreSQL statement.
+to a file of SQLite's since its last sync, and just before and after each sync, rename and statement that
+may write to PostgreSQL.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ import os
 import signal
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import apsw
@@ -67,7 +68,8 @@ def _inject(how, at):
 
     def on_postgres(method):
         async def faulty(connection, *arguments, **options):
-            with around(lambda: connection.terminate() or ConnectionResetError()):
+            reads = arguments[0].lstrip().startswith("SELECT")
+            with nullcontext() if reads else around(lambda: connection.terminate() or ConnectionResetError()):
                 return await method(connection, *arguments, **options)
 
         return faulty

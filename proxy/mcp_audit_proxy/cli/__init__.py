@@ -34,16 +34,23 @@ _COMMANDS = (
 _WITHOUT_CONFIG = ("demo", "uninstall", "completion")
 
 
-def _take_config(command: click.Command) -> None:
-    """Every command finds the data folder as `serve` does, so each takes the same file."""
+def _equip(command: click.Command) -> None:
+    """Every command takes the settings that `serve` does, and a file that it writes is for its owner alone."""
 
     def remember(ctx: click.Context, _: click.Parameter, path: str | None) -> None:
         if path:
             ctx.meta["config"] = path
 
+    def keep_private(_: click.Context, __: click.Parameter, output: object) -> object:
+        os.umask(0o077)
+        return output
+
+    for param in command.params:
+        if param.name == "output":
+            param.callback = keep_private
     if isinstance(command, click.Group):
         for inner in command.commands.values():
-            _take_config(inner)
+            _equip(inner)
     elif not any(param.name == "config" for param in command.params):
         text = "Settings, as TOML or as an MCP client's JSON."
         command.params.append(
@@ -70,7 +77,7 @@ class _Commands(click.Group):
         else:
             command = _plugin_commands().get(cmd_name)
         if command and cmd_name not in _WITHOUT_CONFIG:
-            _take_config(command)
+            _equip(command)
         return command
 
 

@@ -1,4 +1,3 @@
-import os
 import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -129,8 +128,7 @@ async def _with_figures(work: Callable[[Log, Figures], Awaitable[T]], offline: b
 def _write(document: Document, html: bool, output: Path | None) -> None:
     text = document.html if html or (output and output.suffix.lower() in (".html", ".htm")) else document.markdown
     if output:
-        with open(output, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(text.encode())
+        output.write_bytes(text.encode())
     else:
         sys.stdout.buffer.write(text.encode())
         sys.stdout.flush()

@@ -36,6 +36,8 @@ class WholeResponse(web.StreamResponse):
     async def prepare(self, request: web.BaseRequest) -> None:
         status, body = self._answer.status, self._answer.body
         lines = [f"{name}: {value}\r\n" for name, value in (*self._answer.headers, *self._extra)]
+        # aiohttp keeps a connection's last response for as long as the connection is idle.
+        del self._answer
         if status != 204:
             lines.append(f"Content-Length: {len(body)}\r\n")
         self._keep_alive = request.keep_alive and request.version == HttpVersion11

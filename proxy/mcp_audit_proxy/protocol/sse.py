@@ -27,8 +27,8 @@ class Event:
                 data.append(value)
             elif field == b"id":
                 self.id = value
-            elif field == b"event" and value:
-                self.name = value
+            elif field == b"event":
+                self.name = value or b"message"
         self.data = b"\n".join(data)
 
     def with_data(self, data: bytes) -> bytes:

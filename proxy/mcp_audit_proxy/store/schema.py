@@ -40,8 +40,8 @@ CORE: Migrations = (
         )""",
         "CREATE INDEX model_calls_at ON model_calls (ns, at, cost, held)",
     ),
-    # No table changes. Payloads may be compressed from here on, which earlier programs would take for tampering.
-    (),
+    # Payloads may also be compressed from here on, which earlier programs would take for tampering.
+    ("CREATE INDEX model_calls_day ON model_calls (at, cost, held)",),
 )
 
 

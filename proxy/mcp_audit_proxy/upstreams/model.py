@@ -34,7 +34,7 @@ _ADDED_TOKENS = 1000
 _SPENT = """
     SELECT CAST(COALESCE(sum(cost + held), 0) AS BIGINT),
            CAST(COALESCE(sum(CASE WHEN at > ? THEN held END), 0) AS BIGINT)
-    FROM model_calls WHERE ns = ? AND at >= ?
+    FROM model_calls WHERE at >= ?
 """
 _SETTLE = "UPDATE model_calls SET tokens_in = ?, tokens_out = ?, cost = ?, held = ? WHERE idx = ?"
 
@@ -100,17 +100,25 @@ class Model:
     ) -> int:
         if question.still_wanted and not await question.still_wanted(change):
             raise ModelError("MEMORY_NOT_FOUND", "what the model was to read has been deleted meanwhile", None)
-        now, budget = time.time(), self._settings.daily_budget_usd * NANO
-        recently, midnight = now - self._settings.timeout_seconds, now - now % _DAY_SECONDS
-        [(spent, in_flight)] = await change.fetch(_SPENT, int(recently * 1e6), namespace.id, int(midnight * 1e6))
-        if spent + held > budget:
-            # Calls in flight will most likely cost far less than is set aside for them.
-            wait = None if held > budget else 2 if spent - in_flight + held <= budget else midnight + _DAY_SECONDS - now
-            raise ModelError("BUDGET_EXCEEDED", "this would pass the namespace's daily budget for the model", wait)
-        at = int(now * 1e6)
+        await self._require_budget(change, held, namespace)
+        await self._require_budget(change, held, None)
+        at = int(time.time() * 1e6)
         change.insert("model_calls", [(change.first_index, namespace.id, fields["session"], at, 0, 0, 0, held)])
         change.records.append(record("prompt", {"at": at, "held": held}, frame))
         return change.first_index
+
+    async def _require_budget(self, change: Change, held: int, namespace: Namespace | None) -> None:
+        """One namespace's, or that of all together."""
+        settings, now = self._settings, time.time()
+        budget = (settings.daily_budget_usd if namespace else settings.total_budget_usd) * NANO
+        recently, midnight = now - settings.timeout_seconds, now - now % _DAY_SECONDS
+        query, own = (f"{_SPENT} AND ns = ?", [namespace.id]) if namespace else (_SPENT, [])
+        [(spent, in_flight)] = await change.fetch(query, int(recently * 1e6), int(midnight * 1e6), *own)
+        if spent + held > budget:
+            # Calls in flight will most likely cost far less than is set aside for them.
+            wait = None if held > budget else 2 if spent - in_flight + held <= budget else midnight + _DAY_SECONDS - now
+            whose = "the namespace's" if namespace else "the total"
+            raise ModelError("BUDGET_EXCEEDED", f"this would pass {whose} daily budget for the model", wait)
 
     async def _settle(self, idx: int, record: Callable[..., Record], held: int, reply: _Reply, change: Change) -> None:
         used = {"tokens_in": reply.tokens_in, "tokens_out": reply.tokens_out}

@@ -122,7 +122,8 @@ class PostgresDatabase:
             SELECT c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
             WHERE n.nspname = ? AND (c.relrowsecurity OR c.relhasrules) AND c.relname {one_of}
         """
-        for (name,) in await self.fetch(query, self._schema, list(await self.tables())):
+        names = [*await self.tables(), *(name for derived in ALL_DERIVED for name in derived.names)]
+        for (name,) in await self.fetch(query, self._schema, names):
             return f'"{name}" has rules or row security, by which it could show each reader something else'
         return None
 
