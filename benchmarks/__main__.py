@@ -4,18 +4,33 @@ import argparse
 
 import uvloop
 
-from benchmarks import console, desktop, guests, locomo, memory, moving_in, policy, relay, replicas, soak
+from benchmarks import (
+    desktop,
+    guests,
+    interfaces,
+    locomo,
+    memory,
+    moving_in,
+    neighbours,
+    policy,
+    relay,
+    replicas,
+    soak,
+    stores,
+)
 
 PARTS = {
     "stdio": relay.stdio,
     "http": relay.http,
+    "interfaces": interfaces.interfaces,
+    "neighbours": neighbours.neighbours,
     "guests": guests.guests,
     "policy": policy.policy,
     "desktop": desktop.desktop,
     "memory": memory.memory,
     "locomo": locomo.locomo,
     "replicas": replicas.replicas,
-    "console": console.console,
+    "stores": stores.stores,
     "import": moving_in.moving_in,
     "soak": soak.soak,
 }

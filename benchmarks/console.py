@@ -1,19 +1,15 @@
-"""Each page of the console on a small and a large log, and what an open console costs relayed calls."""
+"""Each page of the console, and what an open console costs relayed calls."""
 
 import asyncio
 import statistics
 import time
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack
 
 import aiohttp
-import orjson
 
 from benchmarks import subjects
-from benchmarks.filling import fill
 from benchmarks.load import Client, drive, echo
-from benchmarks.report import table
 
-SIZES = (10_000, 1_000_000)
 PAGES = {
     "Overview, 24 hours": "?period=24h",
     "Overview, 90 days": "?period=90d",
@@ -30,6 +26,7 @@ PAGES = {
     "Tools": "tools",
     "Tokens": "tokens",
 }
+ROWS = [*PAGES, "Relayed calls/s with the overview and the tail open, to without", "The same during a text search"]
 
 
 async def _get(http: aiohttp.ClientSession, page: str) -> float:
@@ -56,31 +53,19 @@ async def _beside(clients: list[Client], http: aiohttp.ClientSession, tabs: dict
     return figures.per_second
 
 
-async def _measure(variables: dict[str, str], size: int, seconds: float) -> list[float]:
+async def measure(environment: dict[str, str], call_id: str, seconds: float) -> list[float]:
+    """A figure for each of ROWS."""
     async with AsyncExitStack() as stack:
-        environment = stack.enter_context(subjects.data_folder()) | variables
-        await fill(environment, size)
         proxy = stack.enter_context(subjects.ours(subjects.ECHO, variables=environment))
         admin = subjects.cli(environment, "token", "create", "ops", "--scope", "admin").strip()
-        call = orjson.loads(subjects.cli(environment, "log", "--namespace", "support", "--limit", "1", "--json"))
         http = aiohttp.ClientSession(f"http://127.0.0.1:{proxy.port}", headers={"Authorization": f"Bearer {admin}"})
         await stack.enter_async_context(http)
         times = [
-            statistics.median([await _get(http, page.format(**call)) for _ in range(5)]) for page in PAGES.values()
+            statistics.median([await _get(http, page.format(call_id=call_id)) for _ in range(5)])
+            for page in PAGES.values()
         ]
         clients = [await Client(proxy.port, proxy.token).open() for _ in range(32)]
         kinds = ({}, {"?period=24h": 10, "calls?live=1": 1}, {"calls?contains=absent": 0})
-        rounds = [[await _beside(clients, http, tabs, seconds) for tabs in kinds] for _ in range(5)]
+        rounds = [[await _beside(clients, http, tabs, seconds) for tabs in kinds] for _ in range(3)]
         alone, *others = map(statistics.median, zip(*rounds, strict=True))
         return [*times, *(other / alone for other in others)]
-
-
-async def console(seconds: float) -> None:
-    columns = {}
-    for database in ("SQLite", "PostgreSQL"):
-        for size in SIZES:
-            with ExitStack() as stack:
-                variables = {} if database == "SQLite" else stack.enter_context(subjects.postgres_store())
-                columns[f"{database}, {size:,} calls"] = await _measure(variables, size, seconds)
-    names = [*PAGES, "Relayed calls/s with the overview and the tail open, to without", "The same during a text search"]
-    table("The console, median ms", ["", *columns], list(zip(names, *columns.values(), strict=True)))

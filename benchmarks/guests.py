@@ -16,10 +16,10 @@ UPSTREAMS, TOOLS_EACH = 20, 50
 
 
 @contextmanager
-def configured(servers: dict):
+def configured(servers: dict, variables: dict[str, str] | None = None):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "servers.json")).write_text(json.dumps({"mcpServers": servers}))
-        with subjects.ours([], "--config", str(path)) as proxy:
+        with subjects.ours([], "--config", str(path), variables=variables) as proxy:
             yield proxy
 
 

@@ -5,6 +5,7 @@ import random
 import string
 import time
 from dataclasses import dataclass
+from pydoc_data.topics import topics
 
 import orjson
 
@@ -24,10 +25,14 @@ class Figures:
     p99_ms: float
 
 
+class Unanswered(AssertionError):
+    """An error came in place of the result."""
+
+
 def checked(answer: bytes, request_id: int) -> dict:
     response = orjson.loads(answer)
     if response.get("id") != request_id or "result" not in response:
-        raise AssertionError(f"wrong answer: {answer[:300]!r}")
+        raise (Unanswered if response.get("id") == request_id else AssertionError)(f"wrong answer: {answer[:300]!r}")
     return response["result"]
 
 
@@ -58,6 +63,16 @@ class Client:
     def close(self) -> None:
         self._writer.close()
 
+    def stop_reading(self) -> None:
+        self._writer.transport.pause_reading()
+
+    async def listen(self) -> "Client":
+        """Turn the connection into its session's stream."""
+        self._writer.write(self._head.replace(b"POST", b"GET", 1) + b"\r\n")
+        if not (await self._reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200"):
+            raise AssertionError("the stream was refused")
+        return self
+
     async def request(self, method: str, params: dict) -> dict:
         self._next_id += 1
         extra = b""
@@ -82,9 +97,14 @@ class Client:
         return b"".join(chunks)
 
 
-def echo(size: int, tool: str = "echo"):
+def prose(size: int) -> str:
+    """From Python's own manual."""
+    return " ".join(" ".join(topics.values()).split())[:size]
+
+
+def echo(size: int, tool: str = "echo", filler: str = ""):
     """One checked call of the echo tool, with a text of its own."""
-    filler = "".join(random.Random(size).choices(string.ascii_letters + " ", k=size))
+    filler = filler or "".join(random.Random(size).choices(string.ascii_letters + " ", k=size))
 
     async def call(client, number: int) -> None:
         text = f"{number:012}{filler[12:]}"

@@ -6,10 +6,12 @@ from itertools import chain
 
 from benchmarks import subjects
 from benchmarks.load import Client, drive, echo
-from benchmarks.report import table
+from benchmarks.report import bars, table
 
 OURS, NPM, BARE = "mcp-audit-proxy", "npm mcp-proxy", "bare aiohttp relay"
-ROUNDS = 3
+PYPI, FASTMCP = "PyPI mcp-proxy", "FastMCP"
+SMALL = "Calls/s: 200 characters, 32 clients"
+ROUNDS = 5
 
 
 async def medians(lanes: dict, seconds: float) -> dict:
@@ -29,6 +31,7 @@ async def compare(running: dict, clients: int, size: int, seconds: float, *, mod
     opened = {
         name: [await Client(subject.port, subject.token, modern=modern).open() for _ in range(clients)]
         for name, subject in running.items()
+        if not (modern and name == PYPI)
     }
     got = await medians({name: (some, echo(size)) for name, some in opened.items()}, seconds)
     for client in chain.from_iterable(opened.values()):
@@ -36,37 +39,40 @@ async def compare(running: dict, clients: int, size: int, seconds: float, *, mod
     return got
 
 
-async def against(title: str, starters: dict, target: list[str], peer: str, seconds: float) -> None:
+async def against(title: str, starters: dict, target: list[str], peer: str, seconds: float) -> dict:
     with ExitStack() as stack:
         running = {name: stack.enter_context(start(target)) for name, start in starters.items()}
-        many, one = await compare(running, 32, 200, seconds), await compare(running, 1, 200, seconds / 2)
-        table(
-            f"{title}, 200 characters",
-            ["", "calls/s, 32 clients", f"to {peer}", "p50 ms, 1 client", "resident MB", "ready, s"],
-            [
-                [name, many[name][0], many[name][0] / many[peer][0], one[name][1], it.resident_mb(), it.ready_seconds]
-                for name, it in running.items()
-            ],
-        )
-        alone = await compare(running, 1, 200, seconds / 2, modern=True)
-        table(f"{title}, modern era, 1 client", list(running), [[f"{figures[1]:.2f} ms" for figures in alone.values()]])
-        shapes = {
-            "modern era, 32 clients": await compare(running, 32, 200, seconds / 2, modern=True),
-            "50 kB, 32 clients": await compare(running, 32, 50_000, seconds / 2),
-            "5 MB, 4 clients": await compare(running, 4, 5_000_000, seconds / 2),
+
+        async def column(figure: int, clients: int, size: int, length: float, modern: bool = False) -> dict:
+            # Those that are far behind are not given the large frames, which would take them minutes.
+            able = {name: one for name, one in running.items() if size < 1e6 or name in (OURS, NPM, BARE)}
+            got = await compare(able, clients, size, length, modern=modern)
+            return {name: figures[figure] for name, figures in got.items()}
+
+        rows = {SMALL: await column(0, 32, 200, seconds)}
+        resident = {name: one.resident_mb() for name, one in running.items()}
+        rows |= {
+            "The same, modern era": await column(0, 32, 200, seconds / 2, modern=True),
+            "Calls/s: 50 kB, 32 clients": await column(0, 32, 50_000, seconds / 2),
+            "Calls/s: 5 MB, 4 clients": await column(0, 4, 5_000_000, seconds / 2),
+            "Median ms, one client": await column(1, 1, 200, seconds / 4),
+            "Median ms, modern era": await column(1, 1, 200, seconds / 4, modern=True),
+            "Resident MB": resident,
+            "Seconds until ready": {name: one.ready_seconds for name, one in running.items()},
         }
-        table(
-            f"{title}, other shapes (calls/s)",
-            ["", *running, f"ours to {peer}"],
-            [[shape, *(f[0] for f in got.values()), got[OURS][0] / got[peer][0]] for shape, got in shapes.items()],
-        )
+    cells = [[shape, *(got.get(name, "") for name in running), got[OURS] / got[peer]] for shape, got in rows.items()]
+    table(title, ["", *running, f"Ours to {peer}"], cells)
+    return rows[SMALL]
 
 
 async def stdio(seconds: float) -> None:
-    starters = {OURS: subjects.ours, NPM: subjects.npm_proxy, BARE: subjects.bare}
-    await against("stdio upstream", starters, subjects.ECHO, NPM, seconds)
+    starters = {OURS: subjects.ours, NPM: subjects.npm_proxy, PYPI: subjects.pypi_proxy, FASTMCP: subjects.fastmcp}
+    rates = await against("stdio upstream", starters | {BARE: subjects.bare}, subjects.ECHO, NPM, seconds)
+    title = "Calls a second to a stdio server. Only the first audits them."
+    bars(subjects.ROOT / "build/speed.svg", title, {name: rates[name] for name in starters})
 
 
 async def http(seconds: float) -> None:
     with subjects.http_echo() as target:
-        await against("HTTP upstream", {OURS: subjects.ours, BARE: subjects.bare}, target, BARE, seconds)
+        starters = {OURS: subjects.ours, FASTMCP: subjects.fastmcp, BARE: subjects.bare}
+        await against("HTTP upstream", starters, target, BARE, seconds)

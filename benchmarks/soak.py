@@ -1,52 +1,63 @@
-"""A million calls through one process, and the commands that read them back, at a tenth of that and at the end."""
+"""Ten minutes of calls while upstreams are killed. Memory, descriptors and children must end where they began."""
 
-import tempfile
-from pathlib import Path
+import asyncio
+import itertools
+import random
+from contextlib import suppress
 
 import orjson
+import psutil
 
 from benchmarks import subjects
-from benchmarks.load import Client, drive, echo
+from benchmarks.guests import configured
+from benchmarks.load import Client, Unanswered, drive, echo
 from benchmarks.report import table
-from tests.support.predecessors import run_inspeximus
 
-STEPS = (100_000, 400_000, 700_000, 1_000_000)
-COMMANDS = ("log --outcome error", "log --tool echo", "show ID", "status", "log --contains absent", "export", "verify")
-PEER = """
-import time
-m = Inspeximus("store.json", receipts=True, receipt_key="11" * 32)
-for n in range(500):
-    m.remember(f"memory number {n}")
-began = time.perf_counter()
-assert m.verify_writes()[0]
-print(500 / (time.perf_counter() - began))
-"""
+MINUTES, NAMESPACES = 10, 4
 
 
-def read_back(environment: dict[str, str], calls: int) -> list[tuple[float, float]]:
-    if orjson.loads(subjects.cli(environment, "status", "--json"))["calls"] != {"ok": calls}:
-        raise AssertionError("the log does not hold exactly the calls that were made")
-    newest = orjson.loads(subjects.cli(environment, "log", "--limit", "1", "--json"))["call_id"]
-    return [subjects.measured(environment, *line.replace("ID", newest).split()) for line in COMMANDS]
+async def _kill_children(proxy: subjects.Subject) -> None:
+    chance = random.Random(0)
+    while True:
+        await asyncio.sleep(chance.uniform(1, 5))
+        with suppress(psutil.NoSuchProcess, IndexError):
+            chance.choice(proxy.process.children()).kill()
+
+
+async def _restart(port: int) -> None:
+    while True:
+        with subjects.http_echo(port):
+            await asyncio.sleep(15)
 
 
 async def soak(_: float) -> None:
-    rows, total, times = [], 0, []
-    with subjects.ours(subjects.ECHO) as proxy:
-        for size in STEPS:
-            clients = [await Client(proxy.port, proxy.token).open() for _ in range(32)]
-            figures = await drive(clients, echo(200), 300, size - total)
-            total += figures.calls
-            rows.append([f"{total:,}", figures.per_second, figures.p99_ms, proxy.resident_mb()])
-            times += [read_back(proxy.environment, total)] if size in (STEPS[0], STEPS[-1]) else []
-        home = Path(proxy.environment["MCP_AUDIT_HOME"])
-        stored = sum((home / name).stat().st_size for name in ("audit.db", "audit.db-index"))
-    table("A million calls", ["calls so far", "calls/s", "p99 ms", "resident MB"], rows)
-    table(
-        f"Reading them back ({stored / total:,.0f} bytes stored per call)",
-        ["command", "seconds at 100,000", "MB", "seconds at 1,000,000", "MB"],
-        [[line, *small, *large] for line, small, large in zip(COMMANDS, *times, strict=True)],
-    )
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as keys:
-        theirs, ours = float(run_inspeximus(folder, PEER, INSPEXIMUS_KEY_HOME=keys)), 2 * total / times[-1][-1][0]
-    table("Records verified a second", ["mcp-audit-proxy", "inspeximus", "ratio"], [[ours, theirs, ours / theirs]])
+    entry, port, rows, failed = {"command": subjects.ECHO[0], "args": subjects.ECHO[1:]}, subjects.free_port(), [], 0
+    servers = {"first": entry | {"primary": True}, "pipe": entry, "web": {"url": f"http://127.0.0.1:{port}/mcp"}}
+    calls = itertools.cycle([*[echo(200), echo(200, "pipe__echo"), echo(200, "web__echo")] * 100, echo(50_000)])
+
+    async def call(client: Client, number: int) -> None:
+        nonlocal failed
+        try:
+            await next(calls)(client, number)
+        except Unanswered:
+            failed += 1
+            await asyncio.sleep(0.05)
+
+    with configured(servers) as proxy:
+        tokens = [subjects.cli(proxy.environment, "token", "create", f"n{n}").strip() for n in range(NAMESPACES)]
+        troubles = [asyncio.create_task(_restart(port))]
+        clients = [await Client(proxy.port, token).open() for token in tokens * 8]
+        troubles.append(asyncio.create_task(_kill_children(proxy)))
+        made = 0
+        for minute in range(1, MINUTES + 1):
+            made += (await drive(clients, call, 60)).calls
+            held = [proxy.resident_mb(), proxy.process.num_fds(), len(proxy.process.children())]
+            rows.append([minute, f"{made:,}", f"{failed:,}", *held])
+        for trouble in troubles:
+            trouble.cancel()
+        await asyncio.gather(*troubles, return_exceptions=True)
+        table("A soak", ["minute", "calls", "failed", "resident MB", "descriptors", "children"], rows)
+        outcomes = orjson.loads(subjects.cli(proxy.environment, "status", "--json"))["calls"]
+        if (outcomes["ok"], sum(outcomes.values())) != (made - failed, made):
+            raise AssertionError(f"the log does not hold exactly the calls that were made: {outcomes}")
+        subjects.cli(proxy.environment, "verify")

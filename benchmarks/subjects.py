@@ -18,6 +18,7 @@ from tests.support.postgres import Postgres, free_port
 ROOT = Path(__file__).parent.parent
 OURS = [sys.executable, "-m", "mcp_audit_proxy"]
 ECHO = [sys.executable, str(ROOT / "benchmarks" / "echo.py")]
+PYPI_PROXY = str(ROOT / ".tools/sdk1/bin/mcp-proxy")
 
 
 @dataclass
@@ -114,13 +115,24 @@ def npm_proxy(target: list[str]):
     )
 
 
+def pypi_proxy(target: list[str]):
+    port = free_port()
+    return started([PYPI_PROXY, "--host", "127.0.0.1", "--port", str(port), "--log-level", "ERROR", *target], port)
+
+
+def fastmcp(target: list[str]):
+    port, script = free_port(), str(ROOT / "benchmarks/fastmcp_proxy.py")
+    environment = os.environ | {"FASTMCP_CHECK_FOR_UPDATES": "off"}
+    return started([str(ROOT / ".tools/fastmcp/bin/python"), script, str(port), *target], port, environment)
+
+
 def bare(target: list[str]):
     port = free_port()
     return started([sys.executable, "-m", "benchmarks.bare", str(port), *target], port)
 
 
 @contextmanager
-def http_echo() -> Iterator[list[str]]:
-    port = free_port()
+def http_echo(port: int = 0) -> Iterator[list[str]]:
+    port = port or free_port()
     with started([sys.executable, "-m", "benchmarks.echo", str(port)], port):
         yield [f"http://127.0.0.1:{port}/mcp"]

@@ -41,6 +41,7 @@ environment() {
   "$bin/uv" pip install --quiet --compile-bytecode --python "$tools/$1" "${@:2}"
 }
 environment sdk1 'mcp==1.30.*' langchain-mcp-adapters 'mcp-proxy==0.13.*'
+environment fastmcp 'fastmcp==4.2.*'
 environment agents openai-agents
 environment szl 'szl-recall==0.4.*'
 environment inspeximus 'inspeximus==3.23.*' cryptography
