@@ -16,7 +16,7 @@ from mcp_audit_memory.predicates import predicate_name
 from mcp_audit_memory.query import Filters
 from mcp_audit_memory.rows import Draft, Memory
 from mcp_audit_memory.tools import MemoryTools
-from mcp_audit_proxy.plugin import Context, Question, Reader, ToolError, Transaction
+from mcp_audit_proxy.plugin import Context, Namespace, Question, Reader, ToolError, Transaction
 
 RESOLUTIONS = ("keep_existing", "keep_new", "keep_both")
 
@@ -168,16 +168,10 @@ class Extraction:
             if resolution == "keep_existing" and (opposed or rivals):
                 # The text says what was turned down.
                 rows.remove(transaction, context.namespace, [source], "superseded")
-            if is_task:
-                retired = [old.id for d in written for k, old in held(d.before).items() if k not in held(d.after)]
-                ended = {"created": created, "superseded": [*retired, *beaten], "blocked": blocked}
-                await jobs.replace(
-                    transaction, context.namespace, job, state="completed", pending=None, error=None, **ended
-                )
-            elif created:
-                await jobs.replace(transaction, context.namespace, job, state="extracted", error=None, created=created)
-            else:
-                await jobs.finish(transaction, job)
+            retired = [old.id for d in written for k, old in held(d.before).items() if k not in held(d.after)]
+            await _end(
+                transaction, context.namespace, job, created, [*retired, *(old.id for old in beaten.values())], blocked
+            )
             rows.remove(transaction, context.namespace, list(beaten.values()), "superseded")
             for draft in drafts:
                 draft.add(transaction)
@@ -241,6 +235,24 @@ async def _source_of(context: Context, job: Job) -> Memory:
     for memory in await rows.by_key(context, context.namespace, "id", [job.id]):
         return memory
     raise Overtaken
+
+
+async def _end(
+    transaction: Transaction,
+    namespace: Namespace,
+    job: Job,
+    created: list[str],
+    superseded: list[str],
+    blocked: list[str],
+) -> None:
+    """A task keeps all that it did, for its caller to ask. Any other job stays only if it made something."""
+    if job.details.context_id:
+        ended = {"created": created, "superseded": superseded, "blocked": blocked}
+        await jobs.replace(transaction, namespace, job, state="completed", pending=None, error=None, **ended)
+    elif created:
+        await jobs.replace(transaction, namespace, job, state="extracted", error=None, created=created)
+    else:
+        await jobs.finish(transaction, job)
 
 
 async def _rivals(context: Context, reader: Reader, found: Extracted) -> dict[str | None, Memory]:

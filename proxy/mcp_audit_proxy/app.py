@@ -1,9 +1,9 @@
 """Builds the parts and hands them to each other."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,6 @@ from mcp_audit_proxy import __version__, telemetry
 from mcp_audit_proxy.access.authenticator import Authenticator
 from mcp_audit_proxy.access.declared import declare_tokens
 from mcp_audit_proxy.access.identity import DEFAULT_SCOPES, Identity, Standing
-from mcp_audit_proxy.access.tokens import new_secret
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.evidence.duties import Duties
 from mcp_audit_proxy.fronts.gateway_peer import GatewayPeer
@@ -26,15 +25,12 @@ from mcp_audit_proxy.ledger.record import Record, members
 from mcp_audit_proxy.plugin import Keeper, Plugin, Service
 from mcp_audit_proxy.roster import Roster, describe
 from mcp_audit_proxy.settings import HTTP_SOURCES, Settings
-from mcp_audit_proxy.store import activity
-from mcp_audit_proxy.tasks import Tasks
 from mcp_audit_proxy.upstreams.agent import AgentUpstream
 from mcp_audit_proxy.upstreams.builtin import BuiltinUpstream
 from mcp_audit_proxy.upstreams.plugin_context import Facilities, PluginHost
 
 if TYPE_CHECKING:
     from mcp_audit_proxy.fronts.http import HttpFront
-    from mcp_audit_proxy.fronts.operation import Operation
 
 logger = structlog.get_logger()
 
@@ -181,6 +177,7 @@ class Server:
 @asynccontextmanager
 async def serving(settings: Settings, actor: Mapping[str, Any]) -> AsyncIterator[Server]:
     """Run the HTTP proxy. Leaving the block drains it."""
+    from mcp_audit_proxy import operating
     from mcp_audit_proxy.fronts.http import HttpFront
 
     async with AsyncExitStack() as stack:
@@ -196,8 +193,8 @@ async def serving(settings: Settings, actor: Mapping[str, Any]) -> AsyncIterator
         stack.push_async_callback(authenticator.close)
 
         if settings.console:
-            _keep_counting(stack, log)
-        operation = _operation(core, settings, authenticator)
+            operating.keep_counting(stack, log)
+        operation = operating.beside(log, gateway, roster, core.duties, keepers, core.services, settings, authenticator)
         front = HttpFront(settings, authenticator, gateway, roster.endpoints, lambda: roster.agent, operation)
         heartbeat = _heartbeat(
             stack, core, lambda: {"url": f"{front.listener.base_url}{front.mcp_path}", "upstreams": roster.status()}
@@ -207,79 +204,6 @@ async def serving(settings: Settings, actor: Mapping[str, Any]) -> AsyncIterator
         await front.start()
         await heartbeat.beat()
         yield Server(core, front, settings)
-
-
-def _operation(core: _Core, settings: Settings, authenticator: Authenticator) -> "Operation":
-    from mcp_audit_proxy.fronts.operation import Handler, Operation
-    from mcp_audit_proxy.upstreams.remote import is_listening
-
-    log, gateway = core.log, core.gateway
-
-    async def unready() -> str | None:
-        if gateway.capacity.draining:
-            return "draining"
-        if settings.ready_needs_primary and not await is_listening(core.roster.endpoints[""].primary.settings.url):
-            return "the primary is not listening"
-        return "calls cannot be recorded" if log.ledger.problem else None
-
-    def metrics() -> Callable[[], Awaitable[bytes]]:
-        from mcp_audit_proxy.telemetry.metrics import Metrics
-
-        return Metrics(log, gateway, core.duties, core.roster.are_up).text
-
-    async def identify(secret: str) -> Identity | None:
-        if not (identity := await authenticator.identify(secret)):
-            gateway.tally.count("bad_token")
-        return identity
-
-    def console() -> Handler:
-        from mcp_audit_proxy.console.site import Console
-        from mcp_audit_proxy.console.visit import Parts
-
-        parts = Parts(log, keepers(), core.services, core.duties.anchor_names, lambda: bool(gateway.journal.open_calls))
-        return Console(parts, identify).handle
-
-    return Operation(settings, authenticator, gateway.tally, unready, metrics, console)
-
-
-def _keep_counting(stack: AsyncExitStack, log: Log) -> None:
-    """So that the console's overview has little to catch up on."""
-
-    async def count() -> None:
-        if not log.ledger.problem:
-            await activity.catch_up(log.database)
-
-    chores = Tasks()
-    chores.every(1, count)
-    stack.push_async_callback(chores.cancel)
-
-
-@asynccontextmanager
-async def showing(log: Log, settings: Settings, actor: Mapping[str, Any], port: int) -> AsyncIterator[str]:
-    """Serve the console alone, on loopback. Yield a link with which the operator signs in."""
-    from mcp_audit_proxy.console.site import Console
-    from mcp_audit_proxy.console.viewer import with_key
-    from mcp_audit_proxy.console.visit import Parts
-    from mcp_audit_proxy.fronts.guard import Guard
-    from mcp_audit_proxy.fronts.listener import Listener
-    from mcp_audit_proxy.fronts.operation import CONSOLE_PATH, serve_console
-
-    async with AsyncExitStack() as stack:
-        services = {plugin.name: plugin.open(settings) for plugin in load_plugins()}
-        authenticator, local = Authenticator(log, None), Settings()
-        closing: list[Service | Authenticator] = [authenticator, *services.values()]
-        for part in closing:
-            stack.push_async_callback(part.close)
-        key = new_secret()
-        operator = Identity(log.namespaces.system, actor["actor"], None, frozenset(["admin"]), Standing())
-        parts = Parts(log, keepers(), services, Duties(log, settings).anchor_names)
-        console = Console(parts, with_key(key, operator, authenticator.identify))
-        listener = Listener(local, port, partial(serve_console, console.handle, Guard(local)))
-        stack.push_async_callback(listener.close)
-        await listener.start()
-        _keep_counting(stack, log)
-        # A browser sends no server what follows the #.
-        yield f"{listener.base_url}{CONSOLE_PATH}/#key={key}"
 
 
 @asynccontextmanager

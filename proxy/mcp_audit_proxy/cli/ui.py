@@ -1,6 +1,6 @@
 import click
 
-from mcp_audit_proxy import app
+from mcp_audit_proxy import app, operating
 from mcp_audit_proxy.cli.common import actor, configure, run, stop_requested
 from mcp_audit_proxy.cli.reading import reading
 from mcp_audit_proxy.settings import Settings
@@ -15,7 +15,7 @@ def ui(port: int) -> None:
 
 async def serve_console(settings: Settings, port: int) -> None:
     stop = stop_requested()
-    async with reading(settings) as log, app.showing(log, settings, actor(), port) as link:
+    async with reading(settings) as log, operating.showing(log, settings, actor(), port, app.load_plugins()) as link:
         click.echo(link)
         click.echo("The link signs you in as an admin for as long as this runs. Ctrl-C stops it.", err=True)
         await stop.wait()
