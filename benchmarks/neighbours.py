@@ -1,6 +1,7 @@
 """What large frames, readers that do not read and idle streams cost the calls beside them; and bytes stored."""
 
 import asyncio
+import multiprocessing
 import resource
 from pathlib import Path
 
@@ -11,35 +12,47 @@ from benchmarks.report import table
 LARGE, STALLED, STREAMS = 5_000_000, 50, 5000
 
 
-async def _beside(proxy: subjects.Subject, name: str, others: list, seconds: float) -> list:
+async def _beside(proxy: subjects.Subject, name: str, seconds: float) -> list:
     async def peak_mb() -> float:
         return max([await asyncio.sleep(0.05, proxy.resident_mb()) for _ in range(int(seconds * 20))])
 
     client = await Client(proxy.port, proxy.token).open()
-    figures, resident, *_ = await asyncio.gather(drive([client], echo(200), seconds), peak_mb(), *others)
+    figures, resident = await asyncio.gather(drive([client], echo(200), seconds), peak_mb())
     return [name, figures.p50_ms, figures.p99_ms, resident]
+
+
+def _large_calls(port: int, token: str) -> None:
+    async def work() -> None:
+        await drive([await Client(port, token).open() for _ in range(4)], echo(LARGE), 60)
+
+    asyncio.run(work())
 
 
 async def _rows(seconds: float):
     with subjects.ours(subjects.ECHO) as proxy:
-        yield await _beside(proxy, "Nothing", [], seconds)
+        yield await _beside(proxy, "Nothing", seconds)
         idle = []
         for number in range(STREAMS // 500):
             token = subjects.cli(proxy.environment, "token", "create", f"idle-{number}").strip()
             idle += [await (await Client(proxy.port, token).open()).listen() for _ in range(500)]
-        yield await _beside(proxy, f"{STREAMS:,} idle streams", [], seconds)
+        yield await _beside(proxy, f"{STREAMS:,} idle streams", seconds)
         for client in idle:
             client.close()
     with subjects.ours(subjects.ECHO) as proxy:
         other = subjects.cli(proxy.environment, "token", "create", "neighbour").strip()
+        # In a process of their own, since reading such answers would hold up the small calls' client.
+        elsewhere = multiprocessing.get_context("spawn").Process(target=_large_calls, args=(proxy.port, other))
+        elsewhere.start()
+        await asyncio.sleep(3)
+        yield await _beside(proxy, "4 clients that echo 5 MB", seconds)
+        elsewhere.kill()
         heavy = [await Client(proxy.port, other).open() for _ in range(STALLED)]
-        yield await _beside(proxy, "4 clients that echo 5 MB", [drive(heavy[:4], echo(LARGE), seconds)], seconds)
         for client in heavy:
             client.stop_reading()
         call = echo(LARGE)
         stalled = [asyncio.create_task(call(client, 0)) for client in heavy]
         await asyncio.sleep(10)
-        yield await _beside(proxy, f"{STALLED} that leave 5 MB each unread", [], seconds)
+        yield await _beside(proxy, f"{STALLED} that leave 5 MB each unread", seconds)
         for client, task in zip(heavy, stalled, strict=True):
             task.cancel()
             client.close()

@@ -80,8 +80,9 @@ async def test_each_call_that_ran_was_recorded_as_that_call(home, tmp_path, sdk,
     for line in (await home.run("export", "--payloads")).objects()[1:-1]:
         context, _, frame = b64decode(line["payload"]).partition(b"\n")
         if json.loads(line["leaf"])["kind"] == "request":
-            recorded.append([json.loads(context).get("tool"), json.loads(frame).get("params", {}).get("arguments")])
+            recorded.append([json.loads(context).get("tool"), json.loads(frame).get("params", {}).get("arguments", {})])
     ran = [json.loads(line) for line in trace.read_text().split("\n")[:-1]]
     assert count / 3 < len(ran) < count * 0.9
     for call in ran:
+        assert call in recorded
         recorded.remove(call)

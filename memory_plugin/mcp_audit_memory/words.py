@@ -12,8 +12,8 @@ from mcp_audit_proxy.plugin import ProxyError
 # Scripts written without spaces: Thai, Lao, Myanmar, Khmer, kana, Han and Hangul.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 # The vowel signs of Indic scripts are marks, which `\w` leaves out.
-_LETTER = f"(?:[^\\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])"
-_WORD = re.compile(f"([{_UNSPACED}]+)|({_LETTER}+(?:'{_LETTER}+)?(?:\\+\\+|#(?!\\w))?)")
+_LETTERS = f"(?:[^\\W_{_UNSPACED}]+|[\u0900-\u0963\u0966-\u0dff])+"
+_WORD = re.compile(f"([{_UNSPACED}]+)|({_LETTERS}(?:'{_LETTERS})?(?:\\+\\+|#(?!\\w))?)")
 # With the vowel points of Hebrew and Arabic.
 _ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u0610-\u061a\u064b-\u065f\u0670]")
 # The word in "l'ascenseur" and in "postgres16".
@@ -69,11 +69,15 @@ def query_terms(query: str, language: str) -> list[dict[str, float]]:
 
 def words(text: str) -> list[str]:
     plain = _ACCENTS.sub("", unicodedata.normalize("NFKD", text.replace("\u2019", "'")))
-    found = []
+    found: list[str] = []
     for run, word in _WORD.findall(unicodedata.normalize("NFC", plain).casefold()):
-        # Without spaces to go by, each character and each pair of neighbours is a term.
-        found += [*run, *(run[i : i + 2] for i in range(len(run) - 1))] if run else [word]
+        found += _pieces(run) if run else (word,)
     return found
+
+
+def _pieces(run: str) -> list[str]:
+    """Without spaces to go by, each character and each pair of neighbours is a term."""
+    return [*run, *(run[i : i + 2] for i in range(len(run) - 1))]
 
 
 @functools.cache

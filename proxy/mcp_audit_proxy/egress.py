@@ -10,5 +10,7 @@ from yarl import URL
 def proxy_for(url: URL) -> str | None:
     """`HTTPS_PROXY` and `NO_PROXY`. aiohttp's `trust_env` would also send passwords from `.netrc`."""
     host = url.host or ""
-    direct = url.scheme != "https" or host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(host)
-    return None if direct else getproxies().get("https")
+    direct = url.scheme != "https" or host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(f"{host}:{url.port}")
+    if direct or not (proxy := getproxies().get("https")):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"

@@ -6,7 +6,7 @@ async function serve(transport) {
   const server = new (sdk("server/index").Server)({ name: "witness", version: "1" }, { capabilities: { tools: {} } });
   server.setRequestHandler(sdk("types").ListToolsRequestSchema, () => ({ tools: [] }));
   server.setRequestHandler(sdk("types").CallToolRequestSchema, ({ params }) => {
-    require("node:fs").appendFileSync(file, JSON.stringify([params.name, params.arguments]) + "\n");
+    require("node:fs").appendFileSync(file, JSON.stringify([params.name, params.arguments ?? {}]) + "\n");
     return { content: [] };
   });
   await server.connect(transport);

@@ -21,7 +21,7 @@ from mcp_audit_proxy.tasks import Tasks
 log = structlog.get_logger()
 
 _JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]*", re.ASCII)
-_JWT_TYPES = ("jwt", "at+jwt", "application/jwt", "application/at+jwt")
+_OTHER_KIND = re.compile(r"(application/)?(id|refresh|rt|offline|logout|secevent)([_-]token)?(\+jwt)?", re.IGNORECASE)
 # For clocks that disagree about when a token began. None is allowed at its end.
 _SKEW_SECONDS = 60
 # Anyone can send a token with an unknown key id, and must not make us hammer the issuer.
@@ -77,7 +77,7 @@ class Issuer:
                         issuer=settings.issuer,
                         leeway=_SKEW_SECONDS,
                     )
-                    if str(header.get("typ", "jwt")).lower() not in _JWT_TYPES or _is_other_kind(claims):
+                    if _is_other_kind(header, claims):
                         raise jwt.InvalidTokenError("it is not an access token")
                     return claims
             raise jwt.InvalidKeyError("it is not signed by a key of the issuer")
@@ -123,23 +123,29 @@ class Issuer:
         finally:
             self._tried_at, self._fetching = time.monotonic(), None
 
-    async def _endpoint(self, name: str) -> str:
+    async def _discover(self) -> Mapping[str, Any]:
+        """An issuer may spread its endpoints over the documents of OIDC and of RFC 8414."""
         issuer = self._settings.issuer
-        parts = urlsplit(issuer.rstrip("/"))
-        for url in (
-            f"{parts.geturl()}/.well-known/openid-configuration",
-            parts._replace(path=f"/.well-known/oauth-authorization-server{parts.path}").geturl(),
-            parts._replace(path=f"/.well-known/openid-configuration{parts.path}").geturl(),
+        parts, found, named = urlsplit(issuer.rstrip("/")), dict[str, Any](), None
+        needed = {"jwks_uri", *["introspection_endpoint"] * bool(self._settings.client_id)}
+        known = (f"/.well-known/{name}{parts.path}" for name in ("oauth-authorization-server", "openid-configuration"))
+        for path in dict.fromkeys((f"{parts.path}/.well-known/openid-configuration", *known)):
+            if not needed <= found.keys():
+                answer = await self._http.request("GET", parts._replace(path=path).geturl())
+                named = answer.body.get("issuer", named)
+                found = (
+                    {**answer.body, **found} if (answer.status, answer.body.get("issuer")) == (200, issuer) else found
+                )
+        if not found:
+            raise Unreachable(f'the metadata of "{issuer}" is missing, or names the issuer "{named}"')
+        return found
+
+    async def _endpoint(self, name: str) -> str:
+        metadata = self._metadata = self._metadata or await self._discover()
+        issuer = self._settings.issuer
+        if not isinstance(url := metadata.get(name, ""), str) or not url.startswith(
+            ("https://", f"{urlsplit(issuer).scheme}://")
         ):
-            if self._metadata.get("issuer") != issuer or name not in self._metadata:
-                answer = await self._http.request("GET", url)
-                if answer.status == 200 and (answer.body.get("issuer") == issuer or not self._metadata):
-                    self._metadata = answer.body
-        metadata = self._metadata
-        if metadata.get("issuer") != issuer:
-            self._metadata = {}
-            raise Unreachable(f'the metadata of "{issuer}" is missing, or names the issuer "{metadata.get("issuer")}"')
-        if not isinstance(url := metadata.get(name, ""), str) or not url.startswith(("https://", f"{parts.scheme}://")):
             raise Unreachable(f'the metadata of "{issuer}" has no usable {name}')
         return url
 
@@ -195,10 +201,10 @@ class Issuer:
         )
 
 
-def _is_other_kind(claims: Mapping[str, Any]) -> bool:
+def _is_other_kind(header: Mapping[str, Any], claims: Mapping[str, Any]) -> bool:
     """An issuer signs its ID, refresh and logout tokens with the same keys."""
-    kinds = {str(claims.get(name)).lower() for name in ("token_use", "typ")}
-    return "events" in claims or not kinds.isdisjoint(("id", "refresh", "refresh_token", "offline", "logout"))
+    kinds = (header.get("typ"), claims.get("typ"), claims.get("token_use"))
+    return "events" in claims or any(_OTHER_KIND.fullmatch(str(kind)) for kind in kinds)
 
 
 def _claim(claims: Mapping[str, Any], name: str) -> Any:

@@ -1,5 +1,6 @@
 """One client's connection, and how far behind it is with what it was sent."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from aiohttp import web
 if TYPE_CHECKING:
     from mcp_audit_proxy.fronts.http_sink import HttpSink
 
-SLICE_BYTES = 1 << 19
+_SLICE_BYTES = 1 << 19
 
 
 class Connection(web.RequestHandler):
@@ -16,7 +17,8 @@ class Connection(web.RequestHandler):
     backlog = 0
     """The bytes that were waiting for it at the last look."""
     behind_since = moved_at = 0.0
-    _unsent = 0
+    unsent = 0
+    _turn: asyncio.Lock | None = None
 
     def connection_lost(self, exc: BaseException | None) -> None:
         """Tell the sink that its client has gone, and leave it to the gateway what that should stop."""
@@ -31,17 +33,19 @@ class Connection(web.RequestHandler):
 
     async def in_slices(self, data: bytes, write: Callable[[memoryview], Awaitable[None]]) -> None:
         """`write` waits for the client. A TLS transport would take everything at once, and not say what it holds."""
-        rest = memoryview(data)
+        rest, self._turn = memoryview(data), self._turn or asyncio.Lock()
+        self.unsent += len(rest)
         try:
-            while rest:
-                part, rest = rest[:SLICE_BYTES], rest[SLICE_BYTES:]
-                self._unsent = len(rest)
-                await write(part)
+            async with self._turn:
+                while rest:
+                    part, rest = rest[:_SLICE_BYTES], rest[_SLICE_BYTES:]
+                    self.unsent -= len(part)
+                    await write(part)
         finally:
-            self._unsent = 0
+            self.unsent -= len(rest)
 
     def look(self, now: float) -> None:
         before = self.backlog
-        self.backlog = self._unsent + self.transport.get_write_buffer_size() if self.transport else 0
+        self.backlog = self.unsent + self.transport.get_write_buffer_size() if self.transport else 0
         if self.backlog != before:
             self.moved_at, self.behind_since = now, self.behind_since if before else now

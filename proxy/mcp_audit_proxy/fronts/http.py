@@ -153,7 +153,7 @@ class HttpFront:
             return WholeResponse(self._cannot_check(error), extra)
         assert identity
         connection = cast(Connection, request.protocol)
-        connection.sink = sink = HttpSink(request, identity, extra, connection.transport is None)
+        connection.sink = sink = HttpSink(request, connection, identity, extra, connection.transport is None)
         try:
             answer = await self._serve(request, name, secret, sink, refusal, legacy=legacy)
         finally:

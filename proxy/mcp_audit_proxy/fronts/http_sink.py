@@ -1,6 +1,5 @@
 """HTTP answers. Each event of a stream leaves as it arrives, and a quiet stream is kept alive."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from http import HTTPStatus
@@ -66,6 +65,7 @@ class WholeResponse(web.StreamResponse):
 
 class HttpSink(Struct, eq=False):
     _request: web.BaseRequest
+    _connection: Connection
     identity: Identity
     _extra: Headers
     gone: bool
@@ -74,12 +74,11 @@ class HttpSink(Struct, eq=False):
     is_busy: Callable[[], bool] | None = None
     """For a stream that carries calls which were posted apart from it."""
     room: Room | None = None
-    _turn: asyncio.Lock | None = None
     _lone: bool = False
     _written_at: float = 0.0
 
     async def open(self, status: int, headers: Headers, *, lone: bool) -> None:
-        self._lone, self._turn = lone, asyncio.Lock()
+        self._lone = lone
         self.response = response = web.StreamResponse(status=status, headers=[*headers, *self._extra])
         response.headers.setdefault("Content-Type", "application/json" if lone else "text/event-stream")
         response.headers.setdefault("Cache-Control", "no-cache, no-transform")
@@ -107,7 +106,7 @@ class HttpSink(Struct, eq=False):
         quiet = response is not None and now - self._written_at >= KEEP_ALIVE_SECONDS
         if transport and ((standing.revoked and now >= standing.spared_until) or lapsed):
             transport.abort()
-        elif transport and quiet and not (transport.get_write_buffer_size() or (self._turn and self._turn.locked())):
+        elif transport and quiet and not (transport.get_write_buffer_size() or self._connection.unsent):
             # White space before a JSON body is still JSON.
             await self._write(b" " if self._lone else sse.KEEP_ALIVE)
 
@@ -118,10 +117,9 @@ class HttpSink(Struct, eq=False):
                 self.on_gone()
 
     async def _write(self, data: bytes) -> None:
-        if self.response is not None and self._turn and not self.gone:
+        if self.response is not None and not self.gone:
             self._written_at = time.monotonic()
             try:
-                async with self._turn:
-                    await cast(Connection, self._request.protocol).in_slices(data, self.response.write)
+                await self._connection.in_slices(data, self.response.write)
             except ConnectionError:
                 self.lose()

@@ -15,7 +15,7 @@ from mcp_audit_proxy.settings import Settings
 from mcp_audit_proxy.tasks import Tasks
 
 _MAX_HEADER_BYTES = 65_536
-_TEND_SECONDS, _BEHIND_SECONDS, _STOPPED_SECONDS = 0.25, 2, 60
+_TEND_SECONDS, _BEHIND_SECONDS, _STOPPED_SECONDS = 0.25, 2, 120
 
 
 class Listener:

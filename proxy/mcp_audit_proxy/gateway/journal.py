@@ -9,7 +9,6 @@ import os
 import random
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -31,6 +30,7 @@ from mcp_audit_proxy.upstreams.base import Upstream
 # Hashing and encrypting more than this would hold up other calls, so a thread does it.
 _LARGE_BYTES = 256 << 10
 _HUGE_BYTES = 1 << 20
+_MAX_PAUSE_SECONDS = 0.5
 _MAX_NAME_LENGTH = 1024
 _NOT_RUN = "the call was not run, because it could not be recorded"
 
@@ -53,7 +53,7 @@ class Call(Struct, eq=False):
     series: Series | None = None
     """Where it is yet to be counted."""
     on_end: OnEnd | None = None
-    requested: asyncio.Event | None = None
+    requested: asyncio.Task[None] | None = None
     """For a large request, whose record a cancellation's would otherwise overtake."""
 
     def count(self, outcome: str, code: int | None) -> None:
@@ -80,7 +80,7 @@ class Journal:
         self.writer_id = os.urandom(8).hex()
         self.open_calls: dict[str, Call] = {}
         self.meter = Meter()
-        self._large_turn = asyncio.Lock()
+        self._huge_turn, self._huge_again_at, self._has_small = asyncio.Lock(), 0.0, False
         self._large: set[asyncio.Task[None]] = set()
         self.on_call: Callable[[Call, Labels, Caller, Frame | None], OnEnd | None] | None = None
         self._describe_again = functools.lru_cache(maxsize=4096)(self._describe_anew)
@@ -118,11 +118,9 @@ class Journal:
             else (call.context + members({"edits": edits}), frame.raw)
         )
         self.open_calls[call.id] = call
-        if len(raw) >= _LARGE_BYTES:
-            call.requested = asyncio.Event()
         try:
             self._ledger.check_room()
-            await self._write(call.namespace, "request", fields, context, raw)
+            await self._write(call.namespace, "request", fields, context, raw, call)
         except ProxyError as error:
             self.open_calls.pop(call.id, None)
             self.meter.unrecorded["request"] += 1
@@ -132,9 +130,6 @@ class Journal:
                 closing = Record(call.namespace, "result", ending, call.context + members({"reason": _NOT_RUN}))
                 error.when_known(lambda landed: self._ledger.owe(closing) if landed else None)
             raise Refusal(NOT_RECORDED, _NOT_RUN, 503) from None
-        finally:
-            if call.requested:
-                call.requested.set()
         if parent and (erasure := self._ledger.fences.calls.get(parent)):
             self._ledger.fences.calls[call.id] = erasure
         if call.namespace.id in self._ledger.fences.namespaces:
@@ -162,7 +157,7 @@ class Journal:
             context, raw = _hidden(context, raw)
         try:
             if call.requested:
-                await call.requested.wait()
+                await asyncio.wait([call.requested])
             await self._write(call.namespace, "result", fields, context, raw)
         except ProxyError as error:
 
@@ -252,13 +247,18 @@ class Journal:
         labels = Labels(upstream, method if method and method in methods.STANDARD else OTHER, named)
         return _Description(members(leaf), members(context), labels, self.meter.series_of(labels))
 
-    def _write(self, namespace: Namespace, kind: str, fields: bytes, context: bytes, raw: bytes) -> Awaitable[None]:
+    def _write(
+        self, namespace: Namespace, kind: str, fields: bytes, context: bytes, raw: bytes, opens: Call | None = None
+    ) -> Awaitable[None]:
         record = Record(namespace, kind, fields, context, raw)
         if len(raw) < _LARGE_BYTES:
+            self._has_small = True
             return self._ledger.append(record)
         # As with a small one, it is written even if its caller is cancelled.
         self._large.add(writing := asyncio.create_task(self._write_large(record)))
         writing.add_done_callback(self._large.discard)
+        if opens:
+            opens.requested = writing
         return asyncio.shield(writing)
 
     async def finish(self) -> None:
@@ -266,9 +266,16 @@ class Journal:
 
     async def _write_large(self, record: Record) -> None:
         await asyncio.to_thread(record.seal)
-        # One at a time, so that a small record never queues behind many large ones.
-        async with self._large_turn if record.size > _HUGE_BYTES else nullcontext():
+        await (self._append_huge if record.size > _HUGE_BYTES else self._ledger.append)(record)
+
+    async def _append_huge(self, record: Record) -> None:
+        """One at a time, and while there are small records too, for no more than half of the writer's time."""
+        async with self._huge_turn:
+            await asyncio.sleep(self._huge_again_at - time.monotonic())
+            began, self._has_small = time.monotonic(), False
             await self._ledger.append(record)
+            took = time.monotonic() - began
+            self._huge_again_at = time.monotonic() + min(took, _MAX_PAUSE_SECONDS) * self._has_small
 
 
 def _hidden(context: bytes, raw: bytes) -> tuple[bytes, bytes]:

@@ -18,8 +18,9 @@ def check_reach(name: str, upstream: UpstreamSettings, settings: Settings, *, lo
     for argument in upstream.args:
         if (named := argument.rpartition("=")[2]) and _resolved(named, upstream.cwd) in above:
             problem = f'upstream "{name}" is given the folder {named}, and the keys of the log are inside that'
-            hint = "give it a narrower folder, or set MCP_AUDIT_HOME to one outside it"
-            if not local and settings.keys_folder == Settings().keys_folder:
+            hint = "give it a narrower folder, or choose the data folder yourself, with MCP_AUDIT_HOME"
+            # `--base-path=/` names no folder.
+            if not local and argument[-2:] != "=/" and settings.keys_folder == Settings().keys_folder:
                 raise ProxyError(problem, hint)
             log.warning(problem, hint=hint)
 
