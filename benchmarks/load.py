@@ -46,8 +46,16 @@ class Client:
             "Content-Type: application/json\r\nAccept: application/json, text/event-stream\r\n"
         ).encode()
 
-    async def open(self) -> "Client":
+    async def _connect(self) -> None:
         self._reader, self._writer = await asyncio.open_connection("127.0.0.1", self._port, limit=1 << 22)
+
+    async def reconnect(self) -> None:
+        """Within the same session. The peers close a connection that is idle while the others have their turn."""
+        self.close()
+        await self._connect()
+
+    async def open(self) -> "Client":
+        await self._connect()
         if self._modern:
             self._head += b"MCP-Protocol-Version: 2026-07-28\r\n"
         else:

@@ -1,5 +1,6 @@
 """Calls per second and latency beside the peers. The subjects take turns, and each figure is a median."""
 
+import asyncio
 import statistics
 from contextlib import ExitStack
 from itertools import chain
@@ -19,6 +20,7 @@ async def medians(lanes: dict, seconds: float) -> dict:
     rounds: dict = {name: [] for name in lanes}
     for _ in range(ROUNDS):
         for name, (clients, call) in lanes.items():
+            await asyncio.gather(*(client.reconnect() for client in clients if isinstance(client, Client)))
             await drive(clients, call, seconds / 3)
             rounds[name].append(await drive(clients, call, seconds))
     return {
@@ -31,7 +33,6 @@ async def compare(running: dict, clients: int, size: int, seconds: float, *, mod
     opened = {
         name: [await Client(subject.port, subject.token, modern=modern).open() for _ in range(clients)]
         for name, subject in running.items()
-        if not (modern and name == PYPI)
     }
     got = await medians({name: (some, echo(size)) for name, some in opened.items()}, seconds)
     for client in chain.from_iterable(opened.values()):
@@ -44,8 +45,10 @@ async def against(title: str, starters: dict, target: list[str], peer: str, seco
         running = {name: stack.enter_context(start(target)) for name, start in starters.items()}
 
         async def column(figure: int, clients: int, size: int, length: float, modern: bool = False) -> dict:
-            # Those that are far behind are not given the large frames, which would take them minutes.
-            able = {name: one for name, one in running.items() if size < 1e6 or name in (OURS, NPM, BARE)}
+            # Those that are far behind are measured in the plainer shapes only.
+            able = {
+                name: one for name, one in running.items() if (size < 1e6 and not modern) or name in (OURS, NPM, BARE)
+            }
             got = await compare(able, clients, size, length, modern=modern)
             return {name: figures[figure] for name, figures in got.items()}
 
