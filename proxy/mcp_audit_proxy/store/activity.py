@@ -9,12 +9,13 @@ for the `scope` "", under each `dimension`:
     principal    the `owner` is the namespace's id
 """
 
-from collections import Counter
+import os
+from hashlib import blake2b
+from operator import index as whole
 from typing import Any
 
-from mcp_audit_proxy.plugin import Reader
 from mcp_audit_proxy.store import index
-from mcp_audit_proxy.store.database import Database, Statement
+from mcp_audit_proxy.store.database import Database, Snapshot, Statement
 from mcp_audit_proxy.store.derived import STEP, Derived
 
 MINUTE_US = 60_000_000
@@ -86,23 +87,27 @@ async def catch_up(database: Database) -> None:
         await ACTIVITY.extend(database, start, size)
 
 
-async def is_sound(reader: Reader, indexed: int) -> bool:
+async def is_sound(reader: Snapshot, indexed: int) -> bool:
     """Whether the table is what the leaves give. The first `indexed` records' index must be known to be right."""
     size, _ = await ACTIVITY.extent(reader)
     if size > indexed:
         # The index is about to be made again, and there is nothing to compare with until it has been.
         return True
-    due: Counter[Any] = Counter()
-
-    def add(rows: list[Any], sign: int) -> None:
-        for *key, calls, failures in rows:
-            due[*key, "calls"] += sign * calls
-            due[*key, "failures"] += sign * failures
-
+    due, secret = 0, os.urandom(16)
     for start in range(0, size, STEP):
-        add(await reader.fetch(_COUNTS, start, min(size, start + STEP), size - 1), 1)
+        due += _weight(await reader.fetch(_COUNTS, start, min(size, start + STEP), size - 1), secret)
     try:
-        add(await reader.fetch("SELECT * FROM activity") if size else [], -1)
+        async for rows in reader.batches("SELECT * FROM activity", STEP):
+            due -= _weight(rows, secret) if size else 0
     except TypeError:
         return False
-    return not any(due.values())
+    return not due
+
+
+def _weight(rows: list[Any], secret: bytes) -> int:
+    """Each count times a secret number for its key. Such sums agree only if the counts do, and take no memory."""
+    total = 0
+    for *key, calls, failures in rows:
+        digest = blake2b(repr(key).encode(), key=secret, digest_size=32).digest()
+        total += int.from_bytes(digest[:16]) * whole(calls) + int.from_bytes(digest[16:]) * whole(failures)
+    return total
