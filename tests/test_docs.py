@@ -109,7 +109,7 @@ async def test_a_page_works_from_top_to_bottom(page, terminal, home, used, upstr
         if "npx " in line:
             program("mcp-server-filesystem")
         elif "postgresql://" in line:
-            stand_ins[r"postgresql://\S+"] = request.getfixturevalue("postgres").url
+            stand_ins[r"postgresql://[^\s\x27]+"] = request.getfixturevalue("postgres").url
             terminal.variables["MCP_AUDIT_DATABASE_SCHEMA"] = home.schema
         elif line == "mcp-audit-proxy move":
             await terminal.stop()

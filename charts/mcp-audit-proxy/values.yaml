@@ -32,7 +32,7 @@ env: []
 envFrom: []
 resources:
   requests: {cpu: 100m, memory: 128Mi}
-  limits: {memory: 1Gi}
+  limits: {memory: 2Gi}
 volumeMounts: []
 # "::" where the pods' first address is IPv6.
 host: 0.0.0.0

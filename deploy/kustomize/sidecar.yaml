@@ -50,7 +50,7 @@ spec:
               exec: {command: [sh, -c, sleep 5; kill 1]}
           resources:
             requests: {cpu: 100m, memory: 128Mi}
-            limits: {memory: 1Gi}
+            limits: {memory: 2Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
