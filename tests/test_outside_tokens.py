@@ -110,7 +110,7 @@ async def test_claims_give_the_namespace_and_scopes_and_challenges_say_what_to_a
     assert 'error="invalid_token"' in (await knock(proxy, "x")).headers["WWW-Authenticate"]
     lacking = await knock(proxy, token := issuer.token(org={"id": 7}, scope="mcp:call memory"))
     assert lacking.status == 403
-    assert 'error="insufficient_scope", scope="mcp:memory"' in lacking.headers["WWW-Authenticate"]
+    assert 'error="insufficient_scope", scope="mcp:call mcp:memory"' in lacking.headers["WWW-Authenticate"]
     await (await proxy.client(token=token)).call("echo")
     assert [(call["namespace"], call["outcome"]) for call in await home.calls()] == [
         ("oidc:7", "denied"),

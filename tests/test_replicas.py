@@ -293,3 +293,13 @@ async def test_a_cancellation_through_another_replica_ends_one_call_of_that_id(h
     assert sorted(await home.outcomes()) == ["cancelled", "pending", "pending"]
     finish.set()
     await calls
+
+
+async def test_a_url_written_for_libpq_works_or_says_what_is_wrong(home):
+    async def with_query(query, status):
+        env = {"MCP_AUDIT_DATABASE_URL": f"{home.database_url}?{query}", "HOME": str(home.path)}
+        return (await home.run("token", "create", "alice", env=env, status=status)).err
+
+    await with_query("connect_timeout=5&sslmode=disable&keepalives_idle=30", 0)
+    assert "channel_binding is not supported" in await with_query("channel_binding=require", 1)
+    assert "root certificate file" in await with_query("sslmode=verify-full", 1)
