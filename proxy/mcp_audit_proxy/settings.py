@@ -100,7 +100,7 @@ class MemorySettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tr
     model: str | None = None
     pgvector: bool = False
     language: str = "english"
-    cache_bytes: Count = 256 << 20
+    cache_bytes: Count = 512 << 20
     strict_predicates: bool = False
     predicates: dict[str, Predicate] = {}
 
@@ -245,7 +245,7 @@ class Settings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     tls_key: Path | None = None
     allowed_hosts: list[str] = []
     allowed_origins: list[str] = []
-    max_frame_bytes: Annotated[int, Meta(ge=1024, le=256 << 20)] = 32 << 20
+    max_frame_bytes: Annotated[int, Meta(ge=1024, le=512 << 20)] = 32 << 20
     max_buffered_bytes: Count = 256 << 20
     max_calls: Count = 10_000
     max_children: Count = 32
