@@ -84,9 +84,10 @@ async def tool_changes(log: Log, upstream: str | None, namespace: str | None) ->
 async def _records(
     log: Log, namespace: str | None
 ) -> AsyncIterator[tuple[dict[str, Any], str, dict[str, Any], Mapping[str, Any]]]:
+    only = None
     if namespace is not None and not (only := await log.namespaces.find(namespace)):
         return
-    query, params = (_RECORDS, []) if namespace is None or not only else (f"{_RECORDS} AND e.ns = ?", [only.id])
+    query, params = (f"{_RECORDS} AND e.ns = ?", [only.id]) if only else (_RECORDS, [])
     async for page in scan.pages(log.database, query, 0, *params):
         async for rows in scan.with_payloads(log.database, page):
             for idx, text, sealed, _ in rows:

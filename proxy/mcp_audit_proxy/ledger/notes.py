@@ -10,8 +10,8 @@ import orjson
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.files import replace_file
 from mcp_audit_proxy.ledger.cipher import Cipher
-from mcp_audit_proxy.ledger.head import LEAF_MAC
 from mcp_audit_proxy.ledger.merkle import leaf_hash
+from mcp_audit_proxy.ledger.vouching import is_authentic
 from mcp_audit_proxy.plugin import Reader
 
 _FOLDER = "notes"
@@ -33,7 +33,7 @@ class Notes:
     async def keep(self, reader: Reader, size: int) -> None:
         """Note what is among the first `size` records, which must have been indexed."""
         rows = await reader.fetch(_NEW, _KINDS, self._seen, size)
-        if leaves := [leaf for leaf, mac in rows if mac == self._system.mac(LEAF_MAC + leaf_hash(leaf))]:
+        if leaves := [leaf for leaf, mac in rows if is_authentic(self._system, leaf, mac)]:
             await asyncio.to_thread(_write, self._checkpoints, leaves)
         self._seen = size
 
