@@ -56,7 +56,7 @@ async def test_each_limit_on_a_request_refuses_quickly_in_little_memory(home):
         "nesting": (CALL % (b"echo", b"[" * MB + b"]" * MB), {}),
         "digits": (CALL % (b"echo", b'{"n":%b}' % (b"9" * 8 * MB)), {}),
         "name": (CALL % (b"n" * MB, b"{}"), {}),
-        "header": (CALL % (b"echo", b"{}"), {"X-Long": "x" * 70_000}),
+        "header": (CALL % (b"echo", b"{}"), {"X-Long": "x" * 140_000}),
         "memory's text": (memory_call("store_memory", text="word " * MB), {}),
         "metadata's size": (memory_call("store_memory", text="x", metadata={"k": "v" * MB}), {}),
         "metadata's depth": (memory_call("store_memory", text="x", metadata=deep), {}),

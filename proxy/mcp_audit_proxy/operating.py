@@ -9,9 +9,10 @@ from mcp_audit_proxy.access.authenticator import Authenticator
 from mcp_audit_proxy.access.identity import Identity, Standing
 from mcp_audit_proxy.access.tokens import new_secret
 from mcp_audit_proxy.evidence.duties import Duties
+from mcp_audit_proxy.fronts.connection import Handler
 from mcp_audit_proxy.fronts.guard import Guard
 from mcp_audit_proxy.fronts.listener import Listener
-from mcp_audit_proxy.fronts.operation import CONSOLE_PATH, Handler, Operation, serve_console
+from mcp_audit_proxy.fronts.operation import CONSOLE_PATH, Operation, serve_console
 from mcp_audit_proxy.gateway.gateway import Gateway
 from mcp_audit_proxy.ledger.log import Log
 from mcp_audit_proxy.plugin import Keeper, Plugin, Service

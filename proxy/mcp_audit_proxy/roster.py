@@ -149,7 +149,7 @@ class Roster:
         return DuplexUpstream(Recipe(name, launcher, _pool(settings), limit), one), state
 
     def _build_remote(self, name: str, one: UpstreamSettings, settings: Settings) -> Upstream:
-        # aiohttp would double the start-up time of a wrapped stdio server.
+        # A wrapped stdio server starts sooner without these.
         from mcp_audit_proxy.upstreams import legacy_sse
         from mcp_audit_proxy.upstreams.http import HttpUpstream
         from mcp_audit_proxy.upstreams.oauth import OAuth

@@ -68,9 +68,7 @@ def configure(
         wrapper_class=structlog.make_filtering_bound_logger(settings.log_level),
         logger_factory=_Stderr,
     )
-    # aiohttp logs each malformed request, quoting its headers and so its token.
-    for library in ("aiohttp", "mcp"):
-        logging.getLogger(library).setLevel(logging.CRITICAL)
+    logging.getLogger("mcp").setLevel(logging.CRITICAL)
     return settings
 
 

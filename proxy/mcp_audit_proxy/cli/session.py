@@ -10,6 +10,7 @@ import click
 
 from mcp_audit_proxy.cli.target import ca_file_option
 from mcp_audit_proxy.errors import ProxyError
+from mcp_audit_proxy.hosts import is_loopback
 from mcp_audit_proxy.protocol.methods import IMPLEMENTATION
 from mcp_audit_proxy.settings import TOKEN_VARIABLE, URL_VARIABLE, Settings
 
@@ -43,7 +44,7 @@ async def client_for(url: str, token: str | None, ca_file: str | None = None) ->
     if not re.fullmatch("[!-~]+", token.strip()):
         raise ProxyError("the token has characters that no token has", "it may have been cut short when it was copied")
     try:
-        local = httpx2.URL(url).host in ("127.0.0.1", "::1", "localhost")
+        local = is_loopback(httpx2.URL(url).host)
     except httpx2.InvalidURL:
         raise ProxyError(f"{url} is not a valid URL") from None
     verify = ssl.create_default_context(cafile=ca_file) if ca_file else True

@@ -1,12 +1,12 @@
 """Settings that are each well formed, and together would be unsafe or would do nothing."""
 
-import ipaddress
 import re
 from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
 from mcp_audit_proxy.config.shapes import RESERVED, did_you_mean
 from mcp_audit_proxy.errors import ProxyError
+from mcp_audit_proxy.hosts import is_loopback
 from mcp_audit_proxy.settings import (
     HTTP_SOURCES,
     AnchorSettings,
@@ -130,8 +130,7 @@ def _check_oidc(oidc: OidcSettings) -> None:
 
 def _require_tls(place: str, url: str) -> None:
     try:
-        host = urlsplit(url).hostname or ""
-        local = host == "localhost" or ipaddress.ip_address(host).is_loopback
+        local = is_loopback(urlsplit(url).hostname or "")
     except ValueError:
         local = False
     if not url.startswith("https://") and not (local and url.startswith("http://")):

@@ -3,8 +3,6 @@
 import re
 from contextlib import aclosing
 
-from aiohttp import web
-
 from mcp_audit_proxy.console import pages
 from mcp_audit_proxy.console.viewer import Problem
 from mcp_audit_proxy.console.visit import Visit
@@ -15,13 +13,14 @@ from mcp_audit_proxy.evidence.masking import mask_name
 from mcp_audit_proxy.evidence.receipt import make_receipt
 from mcp_audit_proxy.evidence.timeline import Step, timeline
 from mcp_audit_proxy.evidence.transcript import first_index, transcript
+from mcp_audit_proxy.gateway.client import Answer
 from mcp_audit_proxy.store import index
 
 _EARLIER = 10
 _STEPS = 50
 
 
-async def call(visit: Visit, call_id: str, *, revealed: bool = False) -> web.Response:
+async def call(visit: Visit, call_id: str, *, revealed: bool = False) -> Answer:
     log, viewer = visit.log, visit.viewer
     await _require_own(visit, call_id)
     found = await transcript(log, call_id, viewer.actor if revealed else None, pages.MAX_SHOWN_LENGTH)
@@ -33,19 +32,19 @@ async def call(visit: Visit, call_id: str, *, revealed: bool = False) -> web.Res
     return visit.page("call", found=found, call=found.call, known=known, revealed=revealed)
 
 
-async def reveal(visit: Visit, call_id: str) -> web.Response:
+async def reveal(visit: Visit, call_id: str) -> Answer:
     if not visit.viewer.is_admin:
         raise Problem(403, "Only an admin can reveal credentials.")
     return await call(visit, call_id, revealed=True)
 
 
-async def receipt(visit: Visit, call_id: str) -> web.Response:
+async def receipt(visit: Visit, call_id: str) -> Answer:
     await _require_own(visit, call_id)
-    headers = pages.HEADERS | {"Content-Disposition": f'attachment; filename="{call_id}.tlog-proof"'}
-    return web.Response(body=await make_receipt(visit.log, call_id, None), content_type="text/plain", headers=headers)
+    headers = pages.headers("text/plain", {"Content-Disposition": f'attachment; filename="{call_id}.tlog-proof"'})
+    return Answer(200, await make_receipt(visit.log, call_id, None), headers)
 
 
-async def session(visit: Visit, call_id: str) -> web.Response:
+async def session(visit: Visit, call_id: str) -> Answer:
     log = visit.log
     leaf, payload = await scan.record_at(log, await _require_own(visit, call_id))
     if not payload or not (label := payload.context.get("session")):

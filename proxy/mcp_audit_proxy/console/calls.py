@@ -4,14 +4,13 @@ import asyncio
 import time
 from contextlib import aclosing, suppress
 
-from aiohttp import web
-
 from mcp_audit_proxy.console import pages
 from mcp_audit_proxy.console.viewer import Problem, explained
 from mcp_audit_proxy.console.visit import Visit
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.evidence.calls import CallFilter, calls_at, indexed_size, newest_calls
 from mcp_audit_proxy.evidence.text_search import TextSearch
+from mcp_audit_proxy.gateway.client import Answer
 from mcp_audit_proxy.protocol.methods import OUTCOMES
 from mcp_audit_proxy.store import index
 from mcp_audit_proxy.times import parse_time
@@ -23,7 +22,7 @@ _REST = 9
 _ROWS_HERE = "<!--rows-->"
 
 
-async def calls(visit: Visit) -> web.StreamResponse:
+async def calls(visit: Visit) -> Answer | None:
     try:
         wanted, before = _filter(visit), visit.number("before")
     except Problem as problem:
@@ -53,7 +52,7 @@ def _filter(visit: Visit) -> CallFilter:
     return CallFilter(visit.namespace_name, principal, upstream, tool, session, outcome, since_us, until_us)
 
 
-async def _search(visit: Visit, search: TextSearch, before: int, size: int) -> web.StreamResponse:
+async def _search(visit: Visit, search: TextSearch, before: int, size: int) -> Answer | None:
     """Each match is sent as it is found."""
     viewer, searches = visit.viewer, visit.parts.searches
     if len(searches) >= _MAX_SEARCHES:
@@ -62,25 +61,22 @@ async def _search(visit: Visit, search: TextSearch, before: int, size: int) -> w
     try:
         await search.record(viewer.actor, None if viewer.is_admin else viewer.identity.namespace)
         head, _, foot = visit.render("calls", outcomes=OUTCOMES, searching=True).partition(_ROWS_HERE)
-        response = web.StreamResponse(headers=pages.HEADERS | {"X-Accel-Buffering": "no"})
-        response.content_type, response.charset = "text/html", "utf-8"
+        connection = visit.request.connection
         with suppress(ConnectionError):
-            await response.prepare(visit.request)
-            await response.write(head.encode())
+            await connection.begin(200, pages.headers(more={"X-Accel-Buffering": "no"}))
+            await connection.send(head.encode())
             try:
-                count, older = await _send_matches(visit, search, response, before, size)
+                count, older = await _send_matches(visit, search, before, size)
                 ending = visit.render("search_end", count=count, older=older, unsearched=search.unsearched)
             except ProxyError as error:
                 ending = visit.render("search_end", problem=explained(error, viewer))
-            await response.write((ending + foot).encode())
-        return response
+            await connection.send((ending + foot).encode())
+        return None
     finally:
         searches.remove(search)
 
 
-async def _send_matches(
-    visit: Visit, search: TextSearch, response: web.StreamResponse, before: int, size: int
-) -> tuple[int, int | None]:
+async def _send_matches(visit: Visit, search: TextSearch, before: int, size: int) -> tuple[int, int | None]:
     """Return how many were sent and, if they filled the page, the last one's index."""
     count, began, standing = 0, time.monotonic(), visit.viewer.identity.standing
     async with aclosing(search.backwards(before, size)) as stretches:
@@ -89,7 +85,7 @@ async def _send_matches(
                 raise ConnectionAbortedError
             found = [call async for call in calls_at(visit.log, indexes[: _PAGE - count])][::-1]
             # The blank is what finds out that the browser has left, and keeps an ingress from giving up.
-            await response.write(visit.render("rows", calls=found).encode() if found else b" ")
+            await visit.request.connection.send(visit.render("rows", calls=found).encode() if found else b" ")
             if (count := count + len(found)) == _PAGE:
                 return count, found[-1].index
             await asyncio.sleep((time.monotonic() - began) * _REST * visit.parts.is_relaying())

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from aiohttp import web
-
 from mcp_audit_proxy.console.viewer import Problem
 from mcp_audit_proxy.console.visit import Visit
+from mcp_audit_proxy.gateway.client import Answer
 from mcp_audit_proxy.plugin import ToolError
 from mcp_audit_proxy.upstreams.plugin_context import PluginContext, run_tool
 
@@ -14,7 +13,7 @@ _PLUGIN = "memory"
 _PAGE = 25
 
 
-async def memories(visit: Visit) -> web.Response:
+async def memories(visit: Visit) -> Answer:
     if visit.namespace_name is None:
         return visit.page("memory", names=await visit.namespace_names())
     if (query := visit.text("query")) and query.strip():
@@ -24,7 +23,7 @@ async def memories(visit: Visit) -> web.Response:
     return visit.page("memory", memories=page["memories"], onward=page["next_offset"], total=page["total"])
 
 
-async def fact(visit: Visit) -> web.Response:
+async def fact(visit: Visit) -> Answer:
     about = {name: visit.text(name) or "" for name in ("subject", "predicate")}
     found = await _ask(visit, "fact_history", **about, before_version=visit.number("before"))
     return visit.page("fact", events=found["history"], has_more=found["has_more"], **about)

@@ -2,8 +2,6 @@
 
 import time
 
-from aiohttp import web
-
 from mcp_audit_proxy.console import charts
 from mcp_audit_proxy.console.viewer import Problem
 from mcp_audit_proxy.console.visit import Visit
@@ -11,11 +9,12 @@ from mcp_audit_proxy.evidence import overview as evidence
 from mcp_audit_proxy.evidence import scan
 from mcp_audit_proxy.evidence.costs import usage_since
 from mcp_audit_proxy.evidence.status import status
+from mcp_audit_proxy.gateway.client import Answer
 
 _PERCENTILES = (50, 95)
 
 
-async def overview(visit: Visit) -> web.Response:
+async def overview(visit: Visit) -> Answer:
     log, only = visit.log, await visit.namespace()
     genesis, _ = await scan.record_at(log, 0)
     period = visit.text("period") or ("1h" if time.time() - genesis.get("time", 0) / 1e6 < 3600 else "24h")

@@ -7,16 +7,16 @@ from functools import cache, partial
 from typing import Any
 from urllib.parse import urlencode
 
-from aiohttp import web
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from mcp_audit_proxy import __version__
 from mcp_audit_proxy.evidence.masking import mask, mask_start
 from mcp_audit_proxy.evidence.tool_changes import difference
+from mcp_audit_proxy.gateway.client import Answer, Headers
 from mcp_audit_proxy.times import as_datetime, iso_time
 
-HEADERS = {
+_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
     "Cross-Origin-Opener-Policy": "same-origin",
@@ -130,5 +130,9 @@ def render(template: str, **values: Any) -> str:
     return _environment().get_template(f"{template}.html").render(values)
 
 
-def html(text: str, status: int = 200) -> web.Response:
-    return web.Response(text=text, status=status, content_type="text/html", headers=HEADERS)
+def headers(kind: str = "text/html", more: Mapping[str, str] | None = None) -> Headers:
+    return [*{**_HEADERS, "Content-Type": f"{kind}; charset=utf-8", **(more or {})}.items()]
+
+
+def html(text: str, status: int = 200, more: Mapping[str, str] | None = None) -> Answer:
+    return Answer(status, text.encode(), headers(more=more))

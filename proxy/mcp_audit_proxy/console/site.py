@@ -6,21 +6,22 @@ from importlib.resources import files
 from urllib.parse import parse_qsl
 
 import structlog
-from aiohttp import web
 
 from mcp_audit_proxy.console import call, calls, inventory, memory, overview, pages
 from mcp_audit_proxy.console.viewer import Door, Identify, NotSignedIn, Problem, Viewer, explained, require_own_origin
 from mcp_audit_proxy.console.visit import Parts, Visit
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.fronts import http_request
+from mcp_audit_proxy.fronts.connection import Request
 from mcp_audit_proxy.fronts.operation import CONSOLE_PATH
+from mcp_audit_proxy.gateway.client import Answer
 from mcp_audit_proxy.protocol.frames import Refusal
 
 logger = structlog.get_logger()
 
 _MAX_FORM_BYTES = 64 << 10
 _STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
-_ROUTES: list[tuple[str, str, Callable[..., Awaitable[web.StreamResponse]]]] = [
+_ROUTES: list[tuple[str, str, Callable[..., Awaitable[Answer | None]]]] = [
     ("GET", "", overview.overview),
     ("GET", "calls", calls.calls),
     ("GET", "calls/([^/]+)", call.call),
@@ -39,14 +40,13 @@ class Console:
         self._parts = parts
         self._door = Door(parts.log.namespaces.system, identify)
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        rest = request.rel_url.raw_path.removeprefix(CONSOLE_PATH)
+    async def handle(self, request: Request) -> Answer | None:
+        rest = request.path.removeprefix(CONSOLE_PATH)
         root = "../" * (rest.count("/") - 1) or "./" if rest else f"{CONSOLE_PATH[1:]}/"
         links, viewer = pages.Links(root, page := rest.strip("/"), request.query), None
         if page in _STATIC:
             content = files(__package__).joinpath("static", page).read_bytes()
-            headers = pages.HEADERS | {"Cache-Control": "max-age=300"}
-            return web.Response(body=content, content_type=_STATIC[page], charset="utf-8", headers=headers)
+            return Answer(200, content, pages.headers(_STATIC[page], {"Cache-Control": "max-age=300"}))
         try:
             if request.method != "GET":
                 require_own_origin(request)
@@ -68,7 +68,7 @@ class Console:
             logger.exception("a page failed")
             return _told(Problem(500, "This page failed.", "The proxy's log says why."), links, viewer)
 
-    async def _sign(self, request: web.BaseRequest, links: pages.Links) -> web.Response:
+    async def _sign(self, request: Request, links: pages.Links) -> Answer:
         """The browser is sent on, so that reloading the page does not send the token again."""
         try:
             form = dict(parse_qsl((await http_request.read(request, _MAX_FORM_BYTES)).decode(errors="replace")))
@@ -77,7 +77,7 @@ class Console:
         onward = form.get("next", "")
         # Only a page of this console.
         onward = onward if re.fullmatch(r"([\w-]+/?){0,3}+(\?[!-~]*)?", onward, re.ASCII) else ""
-        headers = pages.HEADERS | {"Location": links.root + onward}
+        headers = {"Location": links.root + onward}
         if request.method == "POST":
             secret = None
             try:
@@ -86,15 +86,13 @@ class Console:
                 headers["Set-Cookie"] = self._door.cookie(request, secret)
             except NotSignedIn as problem:
                 return _form(problem, links, onward)
-        return web.Response(status=303, headers=headers)
+        return pages.html("", 303, headers)
 
 
-def _form(problem: Problem, links: pages.Links, onward: str) -> web.Response:
+def _form(problem: Problem, links: pages.Links, onward: str) -> Answer:
     text = pages.render("sign_in", link=links, viewer=None, problem=problem, onward=onward)
-    response = pages.html(text, problem.status)
-    response.headers["WWW-Authenticate"] = 'Bearer realm="mcp-audit-proxy"'
-    return response
+    return pages.html(text, problem.status, {"WWW-Authenticate": 'Bearer realm="mcp-audit-proxy"'})
 
 
-def _told(problem: Problem, links: pages.Links, viewer: Viewer | None) -> web.Response:
+def _told(problem: Problem, links: pages.Links, viewer: Viewer | None) -> Answer:
     return pages.html(pages.render("problem", link=links, viewer=viewer, problem=problem), problem.status)

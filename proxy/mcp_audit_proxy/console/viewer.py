@@ -7,11 +7,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from aiohttp import web
-
 from mcp_audit_proxy.access.identity import Identity
 from mcp_audit_proxy.errors import ProxyError, Tampered
 from mcp_audit_proxy.fronts import http_request
+from mcp_audit_proxy.fronts.connection import Request
 from mcp_audit_proxy.ledger.cipher import Cipher
 
 SIGNED_IN_SECONDS = 12 * 3600
@@ -71,7 +70,7 @@ class Door:
         self._system = system
         self._identify = identify
 
-    async def viewer_of(self, request: web.BaseRequest) -> Viewer:
+    async def viewer_of(self, request: Request) -> Viewer:
         """Raises NotSignedIn."""
         return await self.admit(http_request.credential(request)[0] or self._remembered(request))
 
@@ -84,31 +83,33 @@ class Door:
             raise NotSignedIn(403, "That token is only for some tools or upstreams, and the console shows all.")
         return Viewer(identity)
 
-    def cookie(self, request: web.BaseRequest, secret: str | None) -> str:
+    def cookie(self, request: Request, secret: str | None) -> str:
         """None signs out. With no Path, it holds for the console alone, under whatever prefix an ingress adds."""
         until = int(time.time()) + SIGNED_IN_SECONDS
         sealed = self._system.seal(f"{until} {secret}".encode(errors="replace"), _PURPOSE)
         value = urlsafe_b64encode(sealed).decode().rstrip("=") if secret else "; Max-Age=0"
         if len(value) > _MAX_COOKIE_BYTES:
             raise NotSignedIn(400, "That token is too long for a browser to keep.")
-        secure = request.secure or request.headers.get("Origin", "").startswith("https:")
+        secure = request.connection.secure or request.headers.get("Origin", "").startswith("https:")
         return f"{_cookie_name(request)}={value}; HttpOnly; SameSite=Strict{'; Secure' * secure}"
 
-    def _remembered(self, request: web.BaseRequest) -> str:
+    def _remembered(self, request: Request) -> str:
         with suppress(Tampered, ValueError):
-            sealed = urlsafe_b64decode(request.cookies.get(_cookie_name(request), "") + "==")
+            # `http.cookies` gives up at the first odd cookie, and other programs on this host set theirs too.
+            cookies = dict(pair.strip().partition("=")[::2] for pair in request.headers.get("Cookie", "").split(";"))
+            sealed = urlsafe_b64decode(cookies.get(_cookie_name(request), "") + "==")
             until, _, secret = self._system.unseal(sealed, _PURPOSE).decode().partition(" ")
             return secret if time.time() < int(until) else ""
         return ""
 
 
-def _cookie_name(request: web.BaseRequest) -> str:
+def _cookie_name(request: Request) -> str:
     """Browsers share cookies between ports, and two consoles on one machine should not sign each other out."""
     port = request.host.rpartition(":")[2]
     return f"mcp_audit_{port}" if port.isascii() and port.isdigit() else "mcp_audit"
 
 
-def require_own_origin(request: web.BaseRequest) -> None:
+def require_own_origin(request: Request) -> None:
     """A page from another port of this host is sent the cookie too, and must not act with it."""
     site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")
     if site != "same-origin" if site else origin and origin.partition("://")[2] != request.host:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiohttp import web
-
 from mcp_audit_proxy.console import pages
 from mcp_audit_proxy.console.viewer import Problem, Viewer
+from mcp_audit_proxy.fronts.connection import Request
+from mcp_audit_proxy.gateway.client import Answer
 from mcp_audit_proxy.ledger.cipher import Namespace
 from mcp_audit_proxy.ledger.log import Log
 from mcp_audit_proxy.ledger.record import Record, members
@@ -31,7 +31,7 @@ class Parts:
 @dataclass
 class Visit:
     parts: Parts
-    request: web.BaseRequest
+    request: Request
     viewer: Viewer
     links: pages.Links
 
@@ -76,5 +76,5 @@ class Visit:
     def render(self, template: str, **values: Any) -> str:
         return pages.render(template, link=self.links, viewer=self.viewer, **values)
 
-    def page(self, template: str, status: int = 200, /, **values: Any) -> web.Response:
+    def page(self, template: str, status: int = 200, /, **values: Any) -> Answer:
         return pages.html(self.render(template, **values), status)

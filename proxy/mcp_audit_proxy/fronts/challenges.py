@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import orjson
-from aiohttp import web
 
 from mcp_audit_proxy import __version__
 from mcp_audit_proxy.access.identity import DEFAULT_SCOPES
+from mcp_audit_proxy.fronts.connection import Request
 from mcp_audit_proxy.gateway.client import JSON, Answer
 from mcp_audit_proxy.settings import Settings
 
@@ -25,10 +25,10 @@ class Challenges:
         # Only scopes that a client can ask the issuer for are worth naming.
         self._prefix = oidc.scope_prefix if oidc and oidc.scopes_claim in ("scope", "scp") else None
 
-    def metadata(self, request: web.BaseRequest) -> Answer | None:
+    def metadata(self, request: Request) -> Answer | None:
         if not self._oidc:
             return None
-        path = request.rel_url.raw_path.removeprefix(METADATA_PATH) or self._settings.mcp_path
+        path = request.path.removeprefix(METADATA_PATH) or self._settings.mcp_path
         document = {
             "resource": self._base(request) + path,
             "authorization_servers": [self._oidc.issuer],
@@ -38,7 +38,7 @@ class Challenges:
             document["scopes_supported"] = [self._prefix + scope for scope in DEFAULT_SCOPES]
         return Answer(200, orjson.dumps(document), [JSON])
 
-    def agent_card(self, request: web.BaseRequest, own: Mapping[str, Any]) -> Answer:
+    def agent_card(self, request: Request, own: Mapping[str, Any]) -> Answer:
         interface = {"url": self._base(request) + A2A_PATH, "protocolBinding": "JSONRPC", "protocolVersion": "1.0"}
         card = {
             **own,
@@ -51,7 +51,7 @@ class Challenges:
         return Answer(200, orjson.dumps(card), [JSON])
 
     def header(
-        self, request: web.BaseRequest, error: str | None, lacking: str | None = None, held: Collection[str] = ()
+        self, request: Request, error: str | None, lacking: str | None = None, held: Collection[str] = ()
     ) -> tuple[str, str]:
         values = {"realm": "mcp-audit-proxy", "error": error, "scope": lacking}
         if self._prefix is not None:
@@ -59,10 +59,10 @@ class Challenges:
             wanted = sorted({lacking, *held}) if lacking else DEFAULT_SCOPES
             values["scope"] = " ".join(self._prefix + scope for scope in wanted)
         if self._oidc:
-            values["resource_metadata"] = self._base(request) + METADATA_PATH + request.rel_url.raw_path.rstrip("/")
+            values["resource_metadata"] = self._base(request) + METADATA_PATH + request.path.rstrip("/")
         quoted = {name: value.replace("\\", "%5C").replace('"', "%22") for name, value in values.items() if value}
         return "WWW-Authenticate", "Bearer " + ", ".join(f'{name}="{value}"' for name, value in quoted.items())
 
-    def _base(self, request: web.BaseRequest) -> str:
+    def _base(self, request: Request) -> str:
         secure = self._settings.tls_cert or request.headers.get("X-Forwarded-Proto") == "https"
         return (self._settings.public_url or f"{'https' if secure else 'http'}://{request.host}").rstrip("/")

@@ -1,13 +1,12 @@
 """Origin and Host checks, which keep a web page from reaching the proxy through a browser."""
 
 import functools
-import ipaddress
 from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
-from aiohttp import web
-
+from mcp_audit_proxy.fronts.connection import Request
 from mcp_audit_proxy.gateway.client import Headers
+from mcp_audit_proxy.hosts import is_address, is_loopback
 from mcp_audit_proxy.settings import Settings
 
 METHODS = "GET, POST, DELETE"
@@ -36,16 +35,12 @@ class Guard:
         # Rebinding needs a name, so an address is always safe.
         return (
             name == "localhost"
-            or _address(name) is not None
+            or is_address(name)
             or any(fnmatchcase(name, allowed) or fnmatchcase(host, allowed) for allowed in self._hosts)
         )
 
     def _origin_allowed(self, origin: str) -> bool:
         return is_loopback(_hostname(origin)) or any(fnmatchcase(origin, allowed) for allowed in self._origins)
-
-
-def is_loopback(name: str) -> bool:
-    return name == "localhost" or ((address := _address(name)) is not None and address.is_loopback)
 
 
 def _hostname(url: str) -> str:
@@ -55,14 +50,7 @@ def _hostname(url: str) -> str:
         return ""
 
 
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(name)
-    except ValueError:
-        return None
-
-
-def cross_origin(origin: str, request: web.BaseRequest) -> Headers:
+def cross_origin(origin: str, request: Request) -> Headers:
     """The headers that let a page from an allowed origin read the answer."""
     headers = [
         ("Access-Control-Allow-Origin", origin),

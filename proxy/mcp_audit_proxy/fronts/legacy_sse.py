@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from aiohttp import web
+from yarl import URL
 
 from mcp_audit_proxy.access.authenticator import Authenticator
 from mcp_audit_proxy.access.identity import Identity
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.fronts import http_request
 from mcp_audit_proxy.fronts.bulk import Room
+from mcp_audit_proxy.fronts.connection import Request
 from mcp_audit_proxy.fronts.gateway_peer import GatewayPeer
 from mcp_audit_proxy.fronts.http_sink import HttpSink
 from mcp_audit_proxy.fronts.line import Line
@@ -49,7 +50,7 @@ class SseFront:
         self._mail = gateway.board and Mail(gateway.board, self._deliver)
 
     async def serve(
-        self, request: web.BaseRequest, endpoint: Callable[[], Endpoint], caller: Caller, body: bytes, sink: HttpSink
+        self, request: Request, endpoint: Callable[[], Endpoint], caller: Caller, body: bytes, sink: HttpSink
     ) -> Answer | None:
         try:
             if request.method == "GET":
@@ -59,7 +60,7 @@ class SseFront:
         except Refusal as refusal:
             return await self._gateway.refuse(endpoint(), caller, refusal, body)
 
-    async def _post(self, request: web.BaseRequest, caller: Caller, body: bytes, sink: HttpSink) -> Answer:
+    async def _post(self, request: Request, caller: Caller, body: bytes, sink: HttpSink) -> Answer:
         identity = caller.identity
         if request.method != "POST" or not (line_id := request.query.get(_PARAMETER)):
             return Answer(405, b"", [("Allow", "GET")])
@@ -91,9 +92,7 @@ class SseFront:
         if self._mail:
             await self._mail.close()
 
-    async def _hold(
-        self, request: web.BaseRequest, endpoint: Callable[[], Endpoint], caller: Caller, sink: HttpSink
-    ) -> None:
+    async def _hold(self, request: Request, endpoint: Callable[[], Endpoint], caller: Caller, sink: HttpSink) -> None:
         identity, line_id, ended = caller.identity, secrets.token_hex(16), asyncio.Event()
         peer = GatewayPeer(self._gateway, endpoint, identity, caller.label or line_id, caller.client)
         line, key = (
@@ -106,7 +105,7 @@ class SseFront:
         sink.on_gone, sink.is_busy = ended.set, lambda: line.busy
         # A query alone leads back to this very URL, under whatever prefix an ingress has put in front.
         user = {"user": request.query["user"]} if "user" in request.query else {}
-        where = f"?{request.rel_url.with_query({_PARAMETER: line_id, **user}).raw_query_string}"
+        where = f"?{URL.build(query={_PARAMETER: line_id, **user}).raw_query_string}"
         try:
             await sink.open(200, (), lone=False)
             await sink.send(None, sse.Event(sse.render(where.encode(), b"endpoint")))

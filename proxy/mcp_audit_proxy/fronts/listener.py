@@ -3,28 +3,25 @@
 import asyncio
 import ssl
 import time
-from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, cast
-
-from aiohttp import web
 
 from mcp_audit_proxy.errors import ProxyError
-from mcp_audit_proxy.fronts.connection import Connection
+from mcp_audit_proxy.fronts.connection import Connection, Handler
 from mcp_audit_proxy.settings import Settings
-from mcp_audit_proxy.tasks import Tasks
+from mcp_audit_proxy.tasks import Tasks, until
 
-_MAX_HEADER_BYTES = 65_536
+# Longer than any load balancer keeps an idle connection, so that it is never we who close one under a request.
+_IDLE_SECONDS, _CLOSE_SECONDS = 3630, 2
 _TEND_SECONDS, _BEHIND_SECONDS, _STOPPED_SECONDS = 0.25, 2, 120
 
 
 class Listener:
-    def __init__(
-        self, settings: Settings, port: int, handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
-    ) -> None:
+    def __init__(self, settings: Settings, port: int, handle: Handler) -> None:
         self._settings = settings
         self._port = port
-        self._server = web.Server(handle)
+        self._handle = handle
+        self._connections: set[Connection] = set()
+        self._serving = Tasks()
         self._socket: asyncio.Server | None = None
         self._chores = Tasks()
         self.certificate = self.load_certificate()
@@ -46,8 +43,7 @@ class Listener:
     async def start(self) -> None:
         host, port, tls = self._settings.host, self._port, self.certificate
         loop = asyncio.get_running_loop()
-        options: dict[str, Any] = {"access_log": None, "max_field_size": _MAX_HEADER_BYTES}
-        connection = partial(Connection, self._server, loop=loop, **options)
+        connection = partial(Connection, self._handle, self._connections, self._serving)
         try:
             self._socket = await loop.create_server(connection, host, port, backlog=1024, ssl=tls)
         except OSError as error:
@@ -60,16 +56,20 @@ class Listener:
         await self._chores.cancel()
         if self._socket:
             self._socket.close()
-        self._server.pre_shutdown()
-        await self._server.shutdown(timeout=2)
+        for connection in list(self._connections):
+            connection.take_no_more()
+        await until(lambda: not any(connection.busy for connection in self._connections), _CLOSE_SECONDS)
+        await self._serving.cancel()
 
     async def _tend(self) -> None:
         now = time.monotonic()
-        connections = cast(list[Connection], self._server.connections)
+        connections = list(self._connections)
         self._shed(connections, now)
         for connection in connections:
             if connection.sink:
                 await connection.sink.tend(now)
+            elif connection.idle_since and now - connection.idle_since > _IDLE_SECONDS:
+                connection.take_no_more()
 
     def _shed(self, connections: list[Connection], now: float) -> None:
         """Cut readers that have stopped, and slow ones past `max_buffered_bytes`. Their results are on record."""
@@ -79,6 +79,6 @@ class Listener:
         excess = sum(one.backlog for one in behind) - self._settings.buffer_bytes
         for one in behind:
             too_slow = excess > 0 and now - one.behind_since >= _BEHIND_SECONDS
-            if one.transport and (too_slow or now - one.moved_at >= _STOPPED_SECONDS):
+            if too_slow or now - one.moved_at >= _STOPPED_SECONDS:
                 one.transport.abort()
                 excess -= one.backlog

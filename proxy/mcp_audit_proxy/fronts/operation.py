@@ -4,30 +4,30 @@ import functools
 from collections.abc import Awaitable, Callable
 
 import orjson
-from aiohttp import web
 
 from mcp_audit_proxy.access.authenticator import Authenticator
 from mcp_audit_proxy.access.tally import Tally
 from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.fronts import http_request
-from mcp_audit_proxy.fronts.guard import Guard, is_loopback
+from mcp_audit_proxy.fronts.connection import Handler, Request
+from mcp_audit_proxy.fronts.guard import Guard
 from mcp_audit_proxy.gateway.client import JSON, Answer
+from mcp_audit_proxy.hosts import is_loopback
 from mcp_audit_proxy.settings import Settings
 
 HEALTH_PATHS = ("/healthz", "/readyz")
 METRICS_PATH, CONSOLE_PATH = "/metrics", "/ui"
 _FORWARDED = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto", "X-Real-IP")
+_TEXT = ("Content-Type", "text/plain; charset=utf-8")
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
-
-async def serve_console(console: Handler, guard: Guard, request: web.BaseRequest) -> web.StreamResponse:
+async def serve_console(console: Handler, guard: Guard, request: Request) -> Answer | None:
     """The console checks the Origin of its forms itself, and lets no other page read an answer."""
-    if not is_console_path(request.rel_url.raw_path):
-        return web.Response(status=303, headers={"Location": f"{CONSOLE_PATH}/"})
+    if not is_console_path(request.path):
+        return Answer(303, b"", [("Location", f"{CONSOLE_PATH}/")])
     if objection := guard.objection(request.headers.get("Host"), None):
-        return web.Response(status=403, text=objection[1])
+        return Answer(403, objection[1].encode(), [_TEXT])
     return await console(request)
 
 
@@ -60,7 +60,7 @@ class Operation:
     def takes(self, path: str) -> bool:
         return path == METRICS_PATH or (bool(self._console) and is_console_path(path))
 
-    async def serve(self, request: web.BaseRequest, path: str, guard: Guard) -> web.StreamResponse:
+    async def serve(self, request: Request, path: str, guard: Guard) -> Answer | None:
         if self._console and path != METRICS_PATH:
             return await serve_console(self._console(), guard, request)
         headers = request.headers
@@ -71,9 +71,9 @@ class Operation:
             try:
                 identity = await self._authenticator.identify(secret) if secret else None
             except ProxyError:
-                return web.Response(status=503, text="the token cannot be checked now")
+                return Answer(503, b"the token cannot be checked now", [_TEXT])
             if not identity or not identity.scopes & {"metrics", "admin"}:
                 self._tally.count("bad_token" if secret else "no_token")
-                status, challenge = 403 if identity else 401, {"WWW-Authenticate": 'Bearer scope="metrics"'}
-                return web.Response(status=status, text="send a token with the scope metrics", headers=challenge)
-        return web.Response(body=await self._metrics()(), headers={"Content-Type": _METRICS_TYPE})
+                status, challenge = 403 if identity else 401, ("WWW-Authenticate", 'Bearer scope="metrics"')
+                return Answer(status, b"send a token with the scope metrics", [_TEXT, challenge])
+        return Answer(200, await self._metrics()(), [("Content-Type", _METRICS_TYPE)])

@@ -10,13 +10,13 @@ from fnmatch import fnmatchcase
 from urllib.parse import parse_qsl
 
 import aiohttp
-from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
 from mcp_audit_proxy.access.tokens import TOKEN_PREFIX
 from mcp_audit_proxy.egress import proxy_for
 from mcp_audit_proxy.fronts import http_request
+from mcp_audit_proxy.fronts.connection import Request
 from mcp_audit_proxy.gateway.client import Answer
 from mcp_audit_proxy.protocol import frames
 from mcp_audit_proxy.protocol.frames import FORBIDDEN, UPSTREAM_FAILED, Refusal
@@ -46,7 +46,7 @@ class Passage:
     def takes(self, path: str) -> bool:
         return any(fnmatchcase(path, pattern) for pattern in self._patterns)
 
-    async def relay(self, request: web.BaseRequest) -> Answer:
+    async def relay(self, request: Request) -> Answer:
         """Raises Refusal. The caller is anonymous, so the primary's own headers are not sent."""
         body = await http_request.read(request, _MAX_REQUEST_BYTES)
         headers = CIMultiDict(
@@ -58,7 +58,9 @@ class Passage:
         self._check_target(request)
         if body:
             headers["Content-Type"] = _harmless_type(request, body)
-        url = URL(f"{self._url.origin()}{request.rel_url.raw_path_qs}", encoded=True)
+        url = URL(
+            f"{self._url.origin()}{request.path}{'?' * bool(request.query_string)}{request.query_string}", encoded=True
+        )
         try:
             async with aiohttp.request(
                 request.method,
@@ -74,15 +76,15 @@ class Passage:
         except (aiohttp.ClientError, TimeoutError, ValueError):
             raise Refusal(UPSTREAM_FAILED, "the upstream cannot be reached", 502) from None
 
-    def _check_target(self, request: web.BaseRequest) -> None:
-        path, own = request.rel_url.raw_path, self._url.raw_path.lower().rstrip("/")
+    def _check_target(self, request: Request) -> None:
+        path, own = request.path, self._url.raw_path.lower().rstrip("/")
         is_mcp = path.lower().rstrip("/") == own or (own and path.lower().startswith(f"{own}/"))
         if is_mcp or not _PLAIN_PATH.fullmatch(path) or request.method not in ("GET", "HEAD", "POST", "OPTIONS"):
             raise _barred()
         _check_keys(request.query)
 
 
-def _harmless_type(request: web.BaseRequest, body: bytes) -> str:
+def _harmless_type(request: Request, body: bytes) -> str:
     """Some servers read a body as JSON whatever its type says, so its bytes decide, and the type is set to match."""
     if request.method != "POST":
         raise _barred()

@@ -34,8 +34,8 @@ class RemotePeer:
 
     async def _relay(self, method: str, headers: CIMultiDict[str], body: bytes, sink: Sink) -> Answer | None:
         response = await self._remote.request(method, "", headers, body if method == "POST" else None)
-        reply = await read_reply(self._remote, response, self._limit)
-        returned = list(response.headers.items())
+        reply = await read_reply(self._remote, response, self._limit, posted=method == "POST")
+        returned = list(response.head.headers.items())
         if not reply.stream:
             return Answer(
                 reply.status, reply.message.frame.raw if reply.message and reply.message.frame else reply.body, returned

@@ -2,15 +2,17 @@
 
 import functools
 from collections import deque
+from collections.abc import Sequence
 
-import aiohttp
 from multidict import CIMultiDict
 
 from mcp_audit_proxy.protocol import frames, splice
 from mcp_audit_proxy.protocol.frames import Refusal
+from mcp_audit_proxy.protocol.http import Head, Malformed
 from mcp_audit_proxy.protocol.sse import Event, EventParser, EventTooLarge
 from mcp_audit_proxy.settings import UpstreamSettings
 from mcp_audit_proxy.upstreams.base import Message, Outbound, Reply, Sender, Upstream, unreadable
+from mcp_audit_proxy.upstreams.http_client import Response
 from mcp_audit_proxy.upstreams.remote import Remote
 
 _PER_HOP = frozenset(
@@ -80,51 +82,55 @@ class HttpUpstream(Upstream):
         if self.settings.forward_token and sender.identity.bearer:
             headers["Authorization"] = f"Bearer {sender.identity.bearer}"
         response = await self._remote.request(method, self.alias(sender.identity.namespace), headers, body)
-        reply = await read_reply(self._remote, response, self._limit)
+        reply = await read_reply(self._remote, response, self._limit, posted=body is not None)
         if self.settings.forward_token:
-            challenges = response.headers.getall("WWW-Authenticate", ())
+            challenges = response.head.headers.getall("WWW-Authenticate", ())
             reply.headers = [*reply.headers, *(("WWW-Authenticate", challenge) for challenge in challenges)]
         return reply
 
 
-async def read_reply(remote: Remote, response: aiohttp.ClientResponse, max_frame_bytes: int) -> Reply:
-    headers = response.headers
-    reply = Reply(response.status, headers=[item for item in headers.items() if _is_returned(item[0])])
-    reply.session = headers.get("Mcp-Session-Id")
-    if is_stream(response):
+async def read_reply(remote: Remote, response: Response, max_frame_bytes: int, *, posted: bool) -> Reply:
+    status, (headers, session, streams) = response.head.status, _returned(response.head)
+    reply = Reply(status, headers=headers, session=session)
+    if streams:
         reply.stream = EventStream(remote, response, max_frame_bytes)
-    elif body := await _read_body(remote, response, max_frame_bytes):
+    elif body := response.whole_body(max_frame_bytes) or await _read_body(remote, response, max_frame_bytes):
         try:
             reply.message = Message(frames.parse(body))
         except Refusal as refusal:
-            if response.status == 200 and response.method == "POST":
+            if status == 200 and posted:
                 raise unreadable(remote.name, refusal, body) from None
             reply.body = body
     return reply
 
 
-def is_stream(response: aiohttp.ClientResponse) -> bool:
-    return "text/event-stream" in response.headers.get("Content-Type", "").lower()
+@functools.lru_cache(maxsize=128)
+def _returned(head: Head) -> tuple[Sequence[tuple[str, str]], str | None, bool]:
+    """The headers for the client, the session's id, and whether a stream follows."""
+    kept = tuple(item for item in head.headers.items() if _is_returned(item[0]))
+    return kept, head.headers.get("Mcp-Session-Id"), is_stream(head)
 
 
-async def _read_body(remote: Remote, response: aiohttp.ClientResponse, limit: int) -> bytes:
-    chunks, size, content = [], 0, response.content
+def is_stream(head: Head) -> bool:
+    return "text/event-stream" in head.headers.get("Content-Type", "").lower()
+
+
+async def _read_body(remote: Remote, response: Response, limit: int) -> bytes:
+    chunks, size = [], 0
     try:
-        while not content.at_eof():
-            chunks.append(await content.readany())
-            size += len(chunks[-1])
-            if size > limit:
+        while chunk := await response.piece():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > limit:
                 raise unreadable(remote.name, frames.too_large(limit))
-    except BaseException as error:
+    except Malformed as error:
+        raise remote.dropped(error) from None
+    finally:
         response.close()
-        if isinstance(error, aiohttp.ClientError):
-            raise remote.dropped(error) from None
-        raise
     return b"".join(chunks)
 
 
 class EventStream:
-    def __init__(self, remote: Remote, response: aiohttp.ClientResponse, max_frame_bytes: int) -> None:
+    def __init__(self, remote: Remote, response: Response, max_frame_bytes: int) -> None:
         self._remote = remote
         self._response = response
         self._limit = max_frame_bytes
@@ -135,12 +141,12 @@ class EventStream:
     async def next_event(self) -> Event | None:
         try:
             while not self._events:
-                if not (chunk := await self._response.content.readany()):
+                if not (chunk := await self._response.piece()):
                     return None
                 self._events.extend(self._parser.feed(chunk))
         except EventTooLarge:
             raise unreadable(self._remote.name, frames.too_large(self._limit)) from None
-        except aiohttp.ClientError as error:
+        except Malformed as error:
             raise self._remote.dropped(error) from None
         return self._events.popleft()
 

@@ -28,11 +28,12 @@ async def connect(remote: Remote, max_frame_bytes: int, namespace: str, receiver
         async with asyncio.timeout(_ANNOUNCE_SECONDS):
             response = await remote.request("GET", namespace, CIMultiDict(Accept="text/event-stream"), None)
             stream = EventStream(remote, response, max_frame_bytes)
-            while response.status == 200 and is_stream(response) and (event := await stream.next_event()):
+            home, _ = remote.target(namespace)
+            while response.head.status == 200 and is_stream(response.head) and (event := await stream.next_event()):
                 if event.name == b"endpoint":
-                    url = response.url.join(URL(event.data.decode().strip()))
+                    url = home.join(URL(event.data.decode().strip()))
                     # Our credentials go with every POST, so it must stay on the host that they are for.
-                    if url.origin() != response.url.origin():
+                    if url.origin() != home.origin():
                         break
                     channel, stream = SseChannel(remote, namespace, url, stream, receiver), None
                     return channel
@@ -77,12 +78,12 @@ class SseChannel:
             await asyncio.wait([earlier], timeout=_IN_ORDER_SECONDS)
         headers = CIMultiDict({"Content-Type": "application/json"})
         try:
-            async with await self._remote.request("POST", self._namespace, headers, frame, self._url) as response:
-                status = response.status
+            response = await self._remote.request("POST", self._namespace, headers, frame, self._url)
         except Failure as failure:
             self._receiver.undelivered(frame, failure)
             return
-        if status >= 400:
+        response.close()
+        if (status := response.head.status) >= 400:
             reason = f'upstream "{self._remote.name}" answered with HTTP {status}'
             self._receiver.undelivered(frame, Failure(reason, ran=status >= 500))
         if status == 404:

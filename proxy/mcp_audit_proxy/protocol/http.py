@@ -1,0 +1,242 @@
+"""HTTP/1.1 messages in both directions. llhttp reads every head and every chunk, and rejects what is ambiguous.
+
+A peer's heads mostly differ only in their Content-Length. Such a head is not read again, and comes back as the same
+object, so whatever was worked out from it can be kept too.
+"""
+
+import re
+import zlib
+from collections.abc import Collection
+from contextlib import suppress
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, HttpResponseParser
+from msgspec import Struct
+from multidict import CIMultiDict, CIMultiDictProxy
+
+MAX_HEAD_BYTES = 128 << 10
+_PIECE_BYTES = 256 << 10
+_MAX_LENGTH_DIGITS = 18
+_HEAD_END = re.compile(rb"\n\r?\n")
+_CHUNKED = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+
+
+class Malformed(Exception):
+    """Its message quotes nothing that was sent."""
+
+    def __init__(self, reason: str, status: int = 400) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class Head(Struct, eq=False):
+    method: str
+    target: str
+    status: int
+    """0 in a request."""
+    headers: CIMultiDictProxy[str]
+    """All but Content-Length."""
+    is_old: bool
+    """Whether it is from before HTTP/1.1, and so knows no chunks."""
+    keep_alive: bool
+    chunked: bool
+    compressed: bool
+
+
+def render_head(start: str, headers: Collection[tuple[str, str]], length: int | None) -> bytes:
+    """Raises ValueError if a header would not stay one line."""
+    text = "\r\n".join((start, *map(": ".join, headers)))
+    if text.count("\n") != len(headers) or text.count("\r") != len(headers):
+        raise ValueError("a header holds a line break")
+    end = "\r\n\r\n" if length is None else f"\r\nContent-Length: {length}\r\n\r\n"
+    return (text + end).encode(errors="surrogateescape")
+
+
+class _Fields:
+    """What llhttp finds in one head."""
+
+    def __init__(self) -> None:
+        self.target = b""
+        self.items: list[tuple[str, str]] = []
+        self.complete = False
+
+    def on_url(self, url: bytes) -> None:
+        self.target += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.items.append((name.decode(), value.rstrip(b" \t").decode(errors="surrogateescape")))
+
+    def on_headers_complete(self) -> None:
+        self.complete = True
+
+
+def _parse_head(raw: bytes, *, request: bool) -> tuple[Head, str | None]:
+    """Also return its Content-Length."""
+    fields = _Fields()
+    parser = HttpRequestParser(fields) if request else HttpResponseParser(fields)
+    if not request:
+        parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True)
+    try:
+        # An offer to upgrade is passed over. Java's client makes one with every request.
+        with suppress(HttpParserUpgrade):
+            parser.feed_data(raw)
+    except HttpParserError as error:
+        raise Malformed(f"not valid HTTP: {error}") from None
+    headers, is_old = CIMultiDict(fields.items), parser.get_http_version() != "1.1"
+    length, codings = headers.pop("Content-Length", None), headers.getall("Transfer-Encoding", None)
+    if not fields.complete or (codings and (is_old or ",".join(codings).lower() != "chunked")):
+        raise Malformed("not valid HTTP: only HTTP/1.1's chunked transfer coding is understood")
+    if isinstance(parser, HttpResponseParser):
+        method, status = "", parser.get_status_code()
+    elif len(headers.getall("Host", ())) not in (1, not is_old):
+        raise Malformed("not valid HTTP: it takes one Host header")
+    else:
+        method, status = parser.get_method().decode(), 0
+    keep_alive = not is_old and "close" not in ",".join(headers.getall("Connection", ())).lower()
+    compressed = headers.get("Content-Encoding", "").lower() in ("gzip", "deflate")
+    target = fields.target.decode(errors="surrogateescape")
+    return Head(
+        method, target, status, CIMultiDictProxy(headers), is_old, keep_alive, bool(codings), compressed
+    ), length
+
+
+class _Chunks:
+    """What llhttp finds in a chunked body."""
+
+    def __init__(self) -> None:
+        self.pieces: list[bytes] = []
+        self.on_body = self.pieces.append
+        self.ended = False
+
+    def on_message_begin(self) -> None:
+        if self.ended:
+            raise Malformed("another message follows")
+
+    def on_message_complete(self) -> None:
+        self.ended = True
+
+
+class Reader:
+    """Add what arrives to `buffer`. Take a head, and then its body to the end. Any method may raise Malformed."""
+
+    def __init__(self, *, requests: bool) -> None:
+        self._requests = requests
+        self.buffer = b""
+        self.length: int | None = None
+        """What the last head declared."""
+        self.ended = True
+        """Whether all of its body has been taken."""
+        self.reusable = True
+        """Whether it is known where the next message begins."""
+        self._last: Head | None = None
+        self._before = self._after = b""
+        """The last head's bytes, on either side of its length."""
+        self._searched = 0
+        self._left: int | None = None
+        self._chunks: tuple[HttpRequestParser, _Chunks] | None = None
+        self._inflater: zlib._Decompress | None = None
+
+    def head(self) -> Head | None:
+        """None until a whole one has arrived."""
+        buffer, head, end, length = self.buffer, self._last, len(self._before), None
+        if not buffer.startswith(self._before):
+            head = None
+        elif after := self._after:
+            digits = buffer[end : end + _MAX_LENGTH_DIGITS].partition(b"\r")[0]
+            if digits.isdigit() and buffer.startswith(after, end := end + len(digits)):
+                end, length = end + len(after), int(digits)
+            else:
+                head = None
+        if head:
+            self.buffer, self.length, self._searched = buffer[end:], length, 0
+        elif not (head := self._new_head()):
+            return None
+        self._left = self.length
+        self.ended = self.length == 0
+        if not self.length or head.compressed or head.status:
+            self._begin_body(head)
+        return head
+
+    def whole_body(self, limit_bytes: int) -> bytes:
+        """The body if it is plain and has all arrived, as a small one usually has. If not, nothing is taken."""
+        buffer, left = self.buffer, self._left
+        if not left or left > len(buffer) or left > limit_bytes or self._inflater:
+            return b""
+        self.buffer, self._left, self.ended = buffer[left:], 0, True
+        return buffer[:left]
+
+    def piece(self, *, closed: bool) -> bytes:
+        """The next of the body, which is nothing if more must arrive first. `closed` says that no more will."""
+        inflater = self._inflater
+        piece = (inflater and inflater.unconsumed_tail) or self._unframed(closed)
+        self.ended = self._left == 0
+        if inflater:
+            try:
+                piece = inflater.decompress(piece, _PIECE_BYTES)
+            except zlib.error:
+                raise Malformed("its body is badly encoded") from None
+            if inflater.unused_data or (self.ended and not piece and not inflater.eof):
+                raise Malformed("its body is badly encoded")
+            self.ended &= inflater.eof
+        if self.ended:
+            self._inflater = None
+        elif closed and not piece and not self.buffer:
+            raise Malformed("its body was cut short")
+        return piece
+
+    def _new_head(self) -> Head | None:
+        self.buffer = buffer = self.buffer.lstrip(b"\r\n")
+        if not (found := _HEAD_END.search(buffer, self._searched, MAX_HEAD_BYTES)):
+            if len(buffer) >= MAX_HEAD_BYTES:
+                raise Malformed(f"its headers have more than {MAX_HEAD_BYTES} bytes", 431)
+            # A TLS client would otherwise wait for ever.
+            if buffer and not buffer[:1].isalpha():
+                raise Malformed("not valid HTTP")
+            self._searched = max(0, len(buffer) - 2)
+            return None
+        raw, self.buffer, self._searched = buffer[: found.end()], buffer[found.end() :], 0
+        head, length = _parse_head(raw, request=self._requests)
+        self._last, self._before, self._after, self.length = head, raw, b"", None
+        if length is not None:
+            self.length = int(length.lstrip("0") or 0)
+            if (at := raw.lower().find(b"\r\ncontent-length: %b\r\n" % length.encode())) >= 0:
+                at += len(b"\r\ncontent-length: ")
+                self._before, self._after = raw[:at], raw[at + len(length) :]
+            else:
+                self._last = None
+        return head
+
+    def _begin_body(self, head: Head) -> None:
+        bodiless = not self._requests and (head.status < 200 or head.status in (204, 304))
+        if bodiless or (self._requests and self._left is None and not head.chunked):
+            self._left, self.ended = 0, True
+        elif head.chunked:
+            self._chunks = self._chunks or (HttpRequestParser(chunks := _Chunks()), chunks)
+            self._chunks[1].ended = False
+            self._chunks[0].feed_data(_CHUNKED)
+        elif self._left is None:
+            self._chunks, self.reusable = None, False
+        if head.compressed and not self.ended:
+            self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+
+    def _unframed(self, closed: bool) -> bytes:
+        buffer, left = self.buffer, self._left
+        if left is not None:
+            self.buffer, self._left = buffer[left:], max(0, left - len(buffer))
+            return buffer[:left]
+        self.buffer = b""
+        if not self._chunks:
+            self._left = 0 if closed else None
+            return buffer
+        parser, chunks = self._chunks
+        try:
+            parser.feed_data(buffer)
+        except HttpParserError:
+            # llhttp does not say where a body ended, so what was sent behind it without waiting is lost.
+            self.reusable = False
+            if not chunks.ended:
+                raise Malformed("its chunks are not valid") from None
+        self._left = 0 if chunks.ended else None
+        piece = b"".join(chunks.pieces)
+        chunks.pieces.clear()
+        return piece
