@@ -143,8 +143,8 @@ class Connection(Wire):
                     await self.arrival()
                 if not (request := self._request) or request.head is not head:
                     self._request = request = Request(head, self)
+                    self._last |= not head.keep_alive
                 self.busy, self.idle_since = True, 0
-                self._last |= not head.keep_alive
                 try:
                     answer = await self._handle(request)
                 except Exception:
@@ -157,7 +157,8 @@ class Connection(Wire):
                 # The next answer may be long in coming.
                 del answer, rest
                 self.busy = False
-                self._last |= self.closed or bool(task.cancelling())
+                if self.closed or task.cancelling():
+                    return
             await self._linger()
         except Malformed as error:
             self._request, self._last = None, True

@@ -15,7 +15,7 @@ from mcp_audit_proxy.gateway.client import Caller
 from mcp_audit_proxy.gateway.endpoint import Endpoint
 from mcp_audit_proxy.gateway.journal import Call
 from mcp_audit_proxy.ledger.cipher import Namespace
-from mcp_audit_proxy.protocol.frames import INVALID_PARAMS, Frame, Refusal
+from mcp_audit_proxy.protocol.frames import INVALID_PARAMS, Refusal
 from mcp_audit_proxy.protocol.splice import Edits
 from mcp_audit_proxy.settings import Limit
 from mcp_audit_proxy.upstreams.base import Upstream
@@ -53,13 +53,6 @@ class Request(Struct, eq=False):
     """The call that began the task which this request asks about."""
     limits: Sequence[Limit] = ()
     cancelled_elsewhere: bool = False
-
-    @classmethod
-    def of(
-        cls, caller: Caller, endpoint: Endpoint, upstream: Upstream, conversation: Conversation, frame: Frame
-    ) -> "Request":
-        method, cursor = frame.method or "", frame.params.get("cursor")
-        return cls(caller, endpoint, upstream, conversation, method, frame.id, frame.raw_id, frame.modern, cursor)
 
 
 class Question(Struct):

@@ -56,28 +56,29 @@ class Gateway:
 
     async def post(self, endpoint: Endpoint, caller: Caller, body: bytes, sink: Sink) -> Answer | None:
         """Take one frame from a client: admit it, record it, and hand it to an exchange."""
-        frame = to = release = None
+        frame = to = release = call = None
         try:
             frame = frames.parse(body)
             to = await admission.route(endpoint, self.definitions, caller, frame)
-            conversation = admission.conversation_of(endpoint, caller, frame)
-            is_request = frame.method is not None and frame.id is not None
-            recorded = is_request and frame.method not in methods.UNRECORDED
-            admission.permit(endpoint, caller, to, frame.method)
+            cleared = admission.clear(endpoint, caller, frame, to)
+            conversation, upstream, method = cleared.conversation, to.upstream, frame.method
+            if method is None or frame.id is None:
+                outbound = admission.admit(caller, conversation, frame, to, recorded=False)
+                return await self._messages.relay(caller, upstream, conversation, outbound, sink)
+            recorded, cursor = method not in methods.UNRECORDED, frame.params.get("cursor")
             outbound = admission.admit(caller, conversation, frame, to, recorded=recorded)
-            if not is_request:
-                return await self._messages.relay(caller, to.upstream, conversation, outbound, sink)
-            request = Request.of(caller, endpoint, to.upstream, conversation, frame)
-            if request.method in methods.ABOUT_TASKS or request.cursor is not None:
+            request = Request(
+                caller, endpoint, upstream, conversation, method, frame.id, frame.raw_id, frame.modern, cursor
+            )
+            if cursor is not None or method in methods.ABOUT_TASKS:
                 await self._check_handles(request, frame)
             self.capacity.check(caller.identity)
-            if recorded and (limits := endpoint.policy.limits_for(caller.identity, to.upstream.name, to.tool or "")):
-                release = await self._charge(request, limits, outbound.parent)
+            if recorded and cleared.limits:
+                release = await self._charge(request, cleared.limits, outbound.parent)
         except Refusal as refusal:
             return await self.refuse(endpoint, caller, refusal, body, frame=frame, to=to)
         if recorded:
-            request.call = self.journal.new_call(caller, to.upstream, frame, to.tool, listed=to.listed)
-        call, upstream = request.call, to.upstream
+            request.call = call = self.journal.new_call(caller, upstream, frame, to.tool, listed=to.listed)
         with Exchange(self._shared, caller, upstream, conversation, sink, request, call, release) as exchange:
             try:
                 if upstream.speaks_http and conversation.session is not None:
@@ -116,7 +117,7 @@ class Gateway:
             return Answer(405, b"", [("Allow", "GET, POST, DELETE")])
         upstream, headers = endpoint.host_for(caller.identity), caller.headers
         try:
-            admission.permit(endpoint, caller, Route(upstream), None)
+            admission.permit(endpoint, caller.identity, upstream, None, calls=False)
             conversation = admission.conversation_of(endpoint, caller)
             if (resume_at := headers.get("Last-Event-ID")) is not None:
                 headers = CIMultiDict(headers)

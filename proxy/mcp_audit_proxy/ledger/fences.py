@@ -37,7 +37,7 @@ class Fences:
         self._newest = rows[0][0] if rows else self._newest or 0
 
     def around(self, record: Record) -> int | None:
-        return self.namespaces.get(record.ns) or (self.calls.get(record.call_id) if self.calls else None)
+        return self.namespaces.get(record.namespace.id) or (self.calls.get(record.call_id) if self.calls else None)
 
     def strip(self, records: Iterable[Record]) -> None:
         for record in records if self.namespaces or self.calls else ():

@@ -60,7 +60,7 @@ class Head:
         mac = self._system.mac
         for record in records:
             record.seal()
-            ns = record.ns
+            ns = record.namespace.id
             prev = chains.get(ns) or self._unsettled.get(ns) or self._settled.get(ns)
             leaf = record.leaf(tree.size, time_us, prev)
             chains[ns] = hashed = leaf_hash(leaf)

@@ -37,15 +37,14 @@ class Tree:
         """The stored-level nodes completed so far. The owner may clear it."""
 
     def append(self, hashed: bytes) -> None:
-        position, level = self.size, 0
-        self.size += 1
+        position, level, edge = self.size, 0, self.edge
+        self.size = position + 1
         while position & 1:
-            hashed = sha256(b"\1" + self.edge.pop() + hashed).digest()
+            hashed = sha256(b"\1" + edge.pop() + hashed).digest()
             position >>= 1
-            level += 1
-            if level >= STORED_LEVEL:
+            if (level := level + 1) >= STORED_LEVEL:
                 self.nodes.append(Node(level, position, hashed))
-        self.edge.append(hashed)
+        edge.append(hashed)
 
     def root(self) -> bytes:
         if not self.edge:

@@ -8,6 +8,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 import orjson
+from msgspec import Struct
 
 from mcp_audit_proxy.errors import Tampered
 from mcp_audit_proxy.ledger.cipher import Namespace
@@ -52,52 +53,52 @@ def erased_by(sealed: object) -> int | None:
     return None
 
 
-class Record:
+class Record(Struct, eq=False):
     """A record that has not yet been given its place in the log."""
 
-    __slots__ = ("_digest", "_fields", "_kind", "_namespace", "_payload", "ns", "sealed", "size")
+    namespace: Namespace
+    kind: str
+    fields: bytes = b""
+    """For the leaf, from `members`."""
+    context: bytes = b""
+    """For the payload, from `members`."""
+    frame: bytes = b""
+    sealed: bytes = b""
+    size: int = 0
+    _digest: str = ""
 
-    def __init__(
-        self, namespace: Namespace, kind: str, fields: bytes = b"", context: bytes = b"", frame: bytes = b""
-    ) -> None:
-        """`fields` go in the leaf and `context` in the payload. Both come from `members`."""
-        if len(fields) > _MAX_FIELDS_BYTES:
+    def __post_init__(self) -> None:
+        if len(self.fields) > _MAX_FIELDS_BYTES:
             raise ValueError("the leaf would be too large")
-        self.ns = namespace.id
-        self.size = len(context) + len(frame)
-        self.sealed = b""
-        self._namespace = namespace
-        self._kind = kind
-        self._fields = fields
-        self._payload = (context, frame)
+        self.size = len(self.context) + len(self.frame)
 
     def seal(self) -> None:
         """Salt, hash and encrypt the payload, unless that is done. A group's take half as long together as apart."""
         if not self.sealed:
-            (context, frame), namespace = self._payload, self._namespace
-            salted = b"".join((_salt(), b'{"namespace":', namespace.quoted_name, context, b"}\n", frame))
-            self._digest, self._payload = sha256(salted).hexdigest(), (b"", b"")
+            namespace = self.namespace
+            salted = b"".join((_salt(), b'{"namespace":', namespace.quoted_name, self.context, b"}\n", self.frame))
+            self._digest, self.frame = sha256(salted).hexdigest(), b""
             self.sealed = namespace.seal(salted, compress=True)
 
     @property
     def call_id(self) -> str:
-        return found[1].decode() if (found := _CALL.search(self._fields)) else ""
+        return found[1].decode() if (found := _CALL.search(self.fields)) else ""
 
     def strip(self, erasure: int) -> None:
         """Store it without its payload, and say so in its leaf."""
         self.seal()
         if erased_by(self.sealed) is None:
             self.sealed = tombstone(erasure)
-            self._fields += b',"erased":%d' % erasure
+            self.fields += b',"erased":%d' % erasure
 
     def leaf(self, index: int, time_us: int, prev: bytes | None) -> bytes:
         """It must have been sealed."""
         link = f'"{prev.hex()}"' if prev else "null"
         common = (
-            f'{{"v":1,"index":{index},"time":{time_us},"kind":"{self._kind}","ns":"{self.ns}",'
+            f'{{"v":1,"index":{index},"time":{time_us},"kind":"{self.kind}","ns":"{self.namespace.id}",'
             f'"prev":{link},"digest":"{self._digest}"'
         )
-        return b"".join((common.encode(), self._fields, b"}"))
+        return b"".join((common.encode(), self.fields, b"}"))
 
 
 class Payload(NamedTuple):

@@ -22,8 +22,10 @@ class LineSplitter:
     def feed(self, chunk: bytes) -> list[bytes | Overlong]:
         """Return the lines that `chunk` completes. An overlong one is also reported as it crosses the limit."""
         found: list[bytes | Overlong] = []
-        *lines, rest = chunk.split(b"\n")
-        for line in lines:
+        start = 0
+        # `split` takes twenty times as long to pass over a long line.
+        while (end := chunk.find(b"\n", start)) >= 0:
+            line, start = chunk[start:end], end + 1
             if self._pieces:
                 line = b"".join([*self._pieces, line])
                 self._pieces, self._size = [], 0
@@ -33,7 +35,7 @@ class LineSplitter:
                 found.append(Overlong(head + b"\0" + line[-_END_BYTES:], complete=True))
             elif line:
                 found.append(line)
-        if rest:
+        if rest := chunk[start:]:
             self._pieces.append(rest)
             self._size += len(rest)
             if self._head is not None or self._size > self._limit + 1:

@@ -24,6 +24,7 @@ log = structlog.get_logger()
 
 _GRACE_SECONDS = 2.0
 _MAX_LOG_LINE_BYTES = 8192
+_FRAMES_PER_WRITE = 10
 _BASIC_VARIABLES = frozenset(
     {
         *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE"),
@@ -115,15 +116,17 @@ class Child(asyncio.SubprocessProtocol):
         log.debug("child started", upstream=self._name, pid=self._pid)
 
     def write(self, frame: bytes) -> None:
-        # One commit frees many calls at once, and one write wakes the child for them all.
-        if not self._unsent:
+        # One commit frees many calls at once. They share writes, and the child begins while the rest are made ready.
+        (unsent := self._unsent).append(splice.one_line(frame))
+        if len(unsent) == 1:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._unsent += (splice.one_line(frame), b"\n")
+        elif len(unsent) == _FRAMES_PER_WRITE:
+            self._flush()
 
     def _flush(self) -> None:
         unsent, self._unsent = self._unsent, []
-        if not self._stdin.is_closing():
-            self._stdin.write(b"".join(unsent))
+        if unsent and not self._stdin.is_closing():
+            self._stdin.write(b"\n".join([*unsent, b""]))
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == 1:

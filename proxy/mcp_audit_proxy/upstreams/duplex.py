@@ -57,26 +57,32 @@ class DuplexUpstream(Upstream):
 
     async def send(self, outbound: Outbound) -> Reply:
         frame = outbound.frame
-        is_request = frame.method is not None and frame.id is not None
-        if is_request:
-            serving.check_envelope(outbound)
-        if frame.modern or (outbound.session is None and not is_request):
-            return await self._send_modern(outbound) if is_request else Reply(202)
-        if frame.method == "initialize" and is_request:
-            return await self._initialize(outbound)
-        session, instance = self._session(outbound)
-        if not is_request:
-            _pass_on(outbound, session, instance)
+        if frame.method is None or frame.id is None:
+            if not frame.modern and outbound.session is not None:
+                _pass_on(outbound, *self._session(outbound))
             return Reply(202)
-        edits: Edits | None = outbound.edits
-        if outbound.call_id is None:
-            edits = _track_settings(outbound, session, instance)
-        if edits is None:
-            return Reply(message=Message(frames.parse(frames.result_frame(frame.raw_id, {}))))
-        ticket = (instance.link or await instance.start()).request(frame, edits, session)
-        if session.backlog:
-            session.hand_backlog_to(ticket)
-        return await _reply(ticket, outbound, may_be_asked=instance.private and not session.stream)
+        serving.check_envelope(outbound)
+        if frame.modern:
+            instance = self._modern_instance(outbound)
+            ticket = (instance.link or await self._start_modern(instance, frame)).request(frame, outbound.edits)
+            may_be_asked = False
+        elif frame.method == "initialize":
+            return await self._initialize(outbound)
+        else:
+            session, instance = self._session(outbound)
+            if (edits := outbound.edits if outbound.call_id else _track_settings(outbound, session, instance)) is None:
+                return Reply(message=Message(frames.parse(frames.result_frame(frame.raw_id, {}))))
+            ticket = (instance.link or await instance.start()).request(frame, edits, session)
+            if session.backlog:
+                session.hand_backlog_to(ticket)
+            may_be_asked = instance.private and not session.stream
+        ticket.on_late_answer = outbound.on_late_answer
+        try:
+            first = await ticket.peek()
+        except BaseException:
+            ticket.close()
+            raise
+        return _reply(ticket, first, may_be_asked=may_be_asked)
 
     async def listen(self, sender: Sender) -> Reply:
         if sender.session is None:
@@ -95,14 +101,13 @@ class DuplexUpstream(Upstream):
     async def close(self) -> None:
         await self._recipe.pool.close()
 
-    async def _send_modern(self, outbound: Outbound) -> Reply:
+    def _modern_instance(self, outbound: Outbound) -> Instance:
         key = ((namespace := outbound.identity.namespace).id, "")
         if not (instance := self._shared.get(key)):
             self._shared[key] = instance = Instance(self._recipe, key[0], self.alias(namespace), _PROBE, private=False)
             instance.on_welcome = partial(self._learn_era, instance)
         instance.used_at = time.monotonic()
-        link = instance.link or await self._start_modern(instance, outbound.frame)
-        return await _reply(link.request(outbound.frame, outbound.edits), outbound, may_be_asked=False)
+        return instance
 
     async def _start_modern(self, instance: Instance, request: Frame) -> Link:
         """A legacy server might run a modern request under its own rules, so it is probed first."""
@@ -193,15 +198,9 @@ def _is_modern(welcome: Frame) -> bool:
     return offered or welcome.error_code == UNSUPPORTED_VERSION
 
 
-async def _reply(ticket: Ticket, outbound: Outbound, *, may_be_asked: bool) -> Reply:
+def _reply(ticket: Ticket, first: Message | None, *, may_be_asked: bool) -> Reply:
     """Answer as JSON if the result is the first thing to come back, and as a stream otherwise."""
-    ticket.on_late_answer = outbound.on_late_answer
-    request = outbound.frame
-    try:
-        first = await ticket.peek()
-    except BaseException:
-        ticket.close()
-        raise
+    request = ticket.request
     if first and first.frame and first.frame.method is None:
         return Reply(serving.status_for(request, first.frame), first)
     if first and not first.frame and len(ticket.messages) == 1:
