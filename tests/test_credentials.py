@@ -5,6 +5,8 @@ import datetime
 import ipaddress
 import signal
 import ssl
+from base64 import b64encode
+from contextlib import closing, suppress
 
 import aiohttp
 import pytest
@@ -97,7 +99,11 @@ def issue(path, authority=None):
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, path.stem)])
     issuer, signer = authority or (name, key)
-    names = [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+    names = [
+        x509.DNSName("localhost"),
+        x509.DNSName("tools.invalid"),
+        x509.IPAddress(ipaddress.ip_address("127.0.0.1")),
+    ]
     day = datetime.timedelta(days=1)
     certificate = (
         x509.CertificateBuilder(issuer, name, key.public_key(), x509.random_serial_number(), now - day, now + day)
@@ -145,6 +151,37 @@ async def test_https_proxy_is_asked_for_a_tunnel_and_a_refusal_means_that_nothin
     upstream._server.request_handler = refuse
     answer = await (await proxy.client(modern=True)).call("echo")
     assert (answer.status, set(asked)) == (502, {"tools.invalid:443"})
+
+
+async def test_a_tunnel_carries_calls_and_the_certificate_behind_it_is_checked(home, tmp_path):
+    issue(tmp_path / "server.pem", issue(tmp_path / "ca.pem"))
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(tmp_path / "server.pem")
+    upstream, asked = await HttpServer().start(ssl=context), []
+
+    async def copy(reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+
+    async def tunnel(reader, writer):
+        asked.append(await reader.readuntil(b"\r\n\r\n"))
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", upstream.port)
+        writer.write(b"HTTP/1.0 200 Connection established\r\n\r\n")
+        await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+
+    with closing(await asyncio.start_server(tunnel, "127.0.0.1", 0)) as server:
+        egress = f"http://us%40er:word@127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        env = {"HTTPS_PROXY": egress, "https_proxy": egress, "NO_PROXY": "", "no_proxy": ""}
+        servers = {name: {"url": f"https://a:b@{name}.invalid/mcp", "ca_file": "ca.pem"} for name in ("tools", "other")}
+        client = await (await home.serve_config(servers, env=env)).client()
+        assert [name for name in await client.tools() if "__" in name] == ["tools__echo"]
+        assert (await client.call("tools__echo", text="x" * 1_000_000)).text == "done"
+    assert all(b"Proxy-Authorization: Basic " + b64encode(b"us@er:word") in head for head in asked)
+    [seen] = upstream.received()
+    assert (seen.headers["Host"], seen.headers["Authorization"]) == ("tools.invalid", "Basic YTpi")
+    assert "Proxy-Authorization" not in seen.headers
+    await upstream.close()
 
 
 async def test_the_listener_speaks_tls_and_takes_a_new_certificate_on_sighup(home, tmp_path):

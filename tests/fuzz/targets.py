@@ -9,7 +9,7 @@ from mcp_audit_proxy.errors import ProxyError, Tampered
 from mcp_audit_proxy.evidence.check_export import check_export, origins_of
 from mcp_audit_proxy.evidence.receipt import check_receipt
 from mcp_audit_proxy.ledger.checkpoint import SigningKey, VerifierKey
-from mcp_audit_proxy.protocol import frames, splice, sse
+from mcp_audit_proxy.protocol import frames, http, splice, sse
 
 FOUND = Path(__file__).parent / "found"
 _STORE = Path(__file__).parent.parent / "stores/version-3"
@@ -62,6 +62,37 @@ def events(data):
         assert [one for _, one in _by_the_standard(event.with_data(b"other"))] == [b"other"]
 
 
+def http_messages(stream, step, *, requests=True, forgetful=False):
+    """The whole messages in `stream`, if it arrives `step` bytes at a time. `forgetful` has each head read anew."""
+    reader, found, head, at = http.Reader(requests=requests), [], None, 0
+    with suppress(http.Malformed):
+        while head or reader.reusable:
+            if forgetful:
+                reader._last = None
+            if not head and (head := reader.head()):
+                body = reader.whole_body(1 << 20)
+            while head and not reader.ended and (piece := reader.piece(closed=at >= len(stream))):
+                body += piece
+            if head and reader.ended:
+                found.append((head.method or head.status, head.target, list(head.headers.items()), body))
+                head = None
+            elif at < len(stream):
+                reader.buffer, at = reader.buffer + stream[at : at + step], at + step
+            elif not head:
+                break
+    return found
+
+
+def messages(data):
+    """Neither how it is split nor the memory of the last head changes what is read."""
+    step, requests, stream = int.from_bytes(data[:1]) // 2 + 1, int.from_bytes(data[:1]) % 2 == 1, data[1:]
+    plainly = http_messages(stream, 1, requests=requests, forgetful=True)
+    assert http_messages(stream, 1, requests=requests) == plainly
+    split = http_messages(stream, step, requests=requests)
+    assert split == plainly[: len(split)]
+    assert len(split) == len(plainly) or b"chunked" in stream.lower()
+
+
 def checkpoint(data):
     """Only what was signed is believed."""
     with suppress(Tampered):
@@ -92,6 +123,11 @@ SEEDS = {
         b'{"jsonrpc":"2.0","result":{"content":[{"text":"\\ud83d\\ude00"}]},"error":null,"id":12345678901234567890}',
     ],
     events: [b"\3\xef\xbb\xbfid: 1\r\nevent: a\r\ndata: b\r\ndata:c\r\n\r\n: note\n\nretry: 1\rdata\rdata: d\r\r"],
+    messages: [
+        b"\x7f" + b"POST /a?b HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\nA: b\r\n\r\n{}" * 3,
+        b"\5" + b"POST / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\n1;a\r\nx\r\n0\r\nA: b\r\n\r\n" * 2,
+        b"\x20HTTP/1.1 100 C\r\n\r\nHTTP/1.1 204 N\nContent-Length: 1\n\nHTTP/1.0 200 OK\r\n\r\nrest",
+    ],
     checkpoint: [_NOTE, str(_KEY).encode(), SigningKey("origin", bytes(32)).secret_text().encode(), b"SEED+a+AAAA"],
     export: _EXPORTS,
     receipt: [_RECEIPT],

@@ -108,7 +108,7 @@ class Connection(Wire):
 
     def take_no_more(self) -> None:
         self._last = True
-        if not self.busy:
+        if not self.busy and not self.transport.is_closing():
             self.transport.close()
 
     def look(self, now: float) -> None:
@@ -133,45 +133,51 @@ class Connection(Wire):
             await self._write(b"%x\r\n" % len(data), data, b"\r\n")
 
     async def _serve(self) -> None:
-        reader, task = self.reader, asyncio.current_task()
-        assert task
         try:
-            while not self._last:
-                while not (head := reader.buffer and reader.head()):
-                    if self.closed:
-                        return
-                    await self.arrival()
-                if not (request := self._request) or request.head is not head:
-                    self._request = request = Request(head, self)
-                    self._last |= not head.keep_alive
-                self.busy, self.idle_since = True, 0
-                try:
-                    answer = await self._handle(request)
-                except Exception:
-                    log.exception("a request failed")
-                    if self._streaming:
-                        return
-                    answer = _refused(Refusal(INTERNAL_ERROR, "the proxy failed; see its log", 500))
-                if rest := self._answer(answer):
-                    await rest
-                # The next answer may be long in coming.
-                del answer, rest
-                self.busy = False
-                if self.closed or task.cancelling():
-                    return
-            await self._linger()
-        except Malformed as error:
-            self._request, self._last = None, True
-            with suppress(ConnectionError):
+            try:
+                await self._take_requests()
+                unread = not self.reader.ended
+            except Malformed as error:
+                self._request, self._last, unread = None, True, True
                 self._answer(_refused(Refusal(INVALID_REQUEST, f"the request is refused: {error}", error.status)))
+            if unread:
+                await self._linger()
         except ConnectionError:
             pass
         finally:
-            self._request = None
-            self.transport.close()
+            self._request, self.busy = None, False
+            self.take_no_more()
+
+    async def _take_requests(self) -> None:
+        reader, task = self.reader, asyncio.current_task()
+        assert task
+        while not self._last:
+            while not (head := reader.buffer and reader.head()):
+                if self.closed:
+                    return
+                await self.arrival()
+            if not (request := self._request) or request.head is not head:
+                self._request = request = Request(head, self)
+                self._last |= not head.keep_alive
+            self.busy, self.idle_since = True, 0
+            try:
+                rest = self._answer(await self._handle(request))
+            except Exception:
+                log.exception("a request failed")
+                if self._streaming:
+                    raise ConnectionAbortedError from None
+                rest = self._answer(_refused(Refusal(INTERNAL_ERROR, "the proxy failed; see its log", 500)))
+            if rest:
+                await rest
+            self.busy = False
+            if self.closed or task.cancelling():
+                return
+            if reader.buffer:
+                # One client's requests in a row must not keep the others waiting.
+                await asyncio.sleep(0)
 
     def _answer(self, answer: Answer | None) -> Awaitable[None] | None:
-        """Send an answer, or end the streamed one. Return what is left to wait for. Raises ConnectionError."""
+        """Send an answer, or end the streamed one. Return what is left to wait for, which may raise ConnectionError."""
         request = self._request
         if answer is None:
             self._streaming = False
@@ -220,10 +226,12 @@ class Connection(Wire):
                 self.transport.abort()
 
     async def _linger(self) -> None:
-        """A client that is still sending a body would lose its answer to the reset that closing now would cause."""
+        """A client that is still sending would lose its answer to the reset that closing now would cause."""
+        if not self.transport.is_closing() and self.transport.can_write_eof():
+            self.transport.write_eof()
         with suppress(TimeoutError):
             async with asyncio.timeout(_LINGER_SECONDS):
-                while not self.reader.ended and not self.closed:
+                while not self.closed:
                     self.reader.buffer = b""
                     await self.arrival()
 

@@ -53,7 +53,8 @@ async def read(request: Request, limit_bytes: int, room: Room | None = None) -> 
     chunks: list[bytes] = []
     size, needed = 0, room
     try:
-        if "Expect" in request.headers and not (reader.ended or reader.buffer or connection.transport.is_closing()):
+        waits = "Expect" in request.headers and not (request.head.is_old or reader.ended or reader.buffer)
+        if waits and not connection.transport.is_closing():
             connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         while not reader.ended:
             if needed and size > LARGE_BYTES:
