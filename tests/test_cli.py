@@ -10,6 +10,7 @@ import signal
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 
 from mcp_audit_proxy import settings as all_settings
 from mcp_audit_proxy.cli import cli
@@ -206,6 +207,28 @@ def test_every_setting_command_and_option_is_in_the_docs():
     for shape in shapes:
         lacking = ([name for name in shape.__struct_fields__ if f"`{name}`" not in page] for page in pages)
         assert min(lacking, key=len) == [], shape
+
+
+@pytest.mark.parametrize(
+    ("page", "shape"),
+    [
+        ("configuration", all_settings.Settings),
+        ("identity", all_settings.OidcSettings),
+        ("memory", all_settings.MemorySettings),
+        ("model", all_settings.ModelSettings),
+        ("anchors", all_settings.AnchorSettings),
+    ],
+)
+def test_each_default_that_is_a_number_or_a_switch_is_as_documented(page, shape):
+    table = re.search(r"\| Default \|.*?\n\n", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)[0]
+    said = {
+        name.strip(" `"): re.findall(r"[\w.]+", row.split("|")[2])
+        for row in table.splitlines()[2:-1]
+        for name in row.split("|")[1].split(",")
+    }
+    defaults = {one.name: one.default for one in structs.fields(shape) if isinstance(one.default, int | float)}
+    assert defaults
+    assert {name: value for name, value in defaults.items() if json.dumps(value) not in said[name]} == {}
 
 
 def test_the_docs_links_lead_somewhere_and_their_json_is_valid():

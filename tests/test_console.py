@@ -80,6 +80,10 @@ async def test_credentials_are_masked_on_every_page_and_odd_frames_break_none(ho
     await client.call("echo", text='DB_PASSWORD="hunter2 hunter2"')
     await client.call("store_memory", text='its password="hunter2"')
     await client.call("search_memories", query="password")
+    for value in ('"hunter2" \\', "hunter2 é"):
+        await client.call("remember_fact", subject="db", predicate="root_password", value=value)
+    await client.call("recall_facts", subject="db")
+    await client.call("fact_history", subject="db", predicate="root_password")
     await client.send(b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":%b}' % (b"[" * 300 + b"]" * 300))
     deep = await client.call("echo", nested=json.loads("[" * 150 + "1," * 30_000 + "1" + "]" * 150))
     cut = await client.call("echo", secret="hunter2" * 1000, padding="x" * 120_000)

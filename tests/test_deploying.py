@@ -33,9 +33,12 @@ async def test_a_declared_token_is_made_once_replaced_by_its_successor_and_never
 
     by_hand = await home.token("ci")
     assert await accepted(SECRET) == await accepted(SECRET) == [True, False, True]
+    assert (await (await home.serve()).bare_client(SECRET, modern=True).request("tools/list")).status == 401
+    running = await home.serve_toml(f'[[tokens]]\nnamespace = "ci"\nsecret = "{SECRET}"')
     wider = home.write_toml(f'[[tokens]]\nnamespace = "ci"\nsecret = "{SECRET}"\nscopes = ["admin"]')
     assert "new secret" in (await home.run("serve", "--port", "0", "--config", wider, status=1)).err
     assert await accepted(OTHER) == await accepted(SECRET) == [False, True, True]
+    assert (await running.bare_client(OTHER, modern=True).request("tools/list")).status == 200
     await home.run("erase", "--namespace", "ci", "--yes")
     assert await accepted(OTHER) == [False, False, False]
     short = home.write_toml('[[tokens]]\nnamespace = "ci"\nsecret = "hunter2"')

@@ -62,6 +62,10 @@ async def test_szl_recall(home, claude, tmp_path):
     again = (await home.run("import", path)).out
     assert ("added: nothing" in again, "1 audit rows DO NOT MATCH" in again) == (True, True)
     assert (await client.data("get_memory_stats"))["total"] == 0
+    await home.run("erase", "--namespace", "Alice Å", "--yes")
+    [last] = (await home.run("import", path, "--json")).objects()
+    assert (last["added"], "rows of a namespace that was erased here" in last["skipped"]) == ({}, True)
+    assert "Alice" not in (await home.run("token", "list")).out
     await home.verify()
 
 

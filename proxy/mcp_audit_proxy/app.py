@@ -189,7 +189,7 @@ async def serving(settings: Settings, actor: Mapping[str, Any]) -> AsyncIterator
             from mcp_audit_proxy.access.federation import Federation
 
             federation = Federation(log, settings)
-        authenticator = Authenticator(log, federation)
+        authenticator = Authenticator(log, federation, settings.tokens)
         stack.push_async_callback(authenticator.close)
 
         if settings.console:

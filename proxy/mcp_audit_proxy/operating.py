@@ -53,13 +53,23 @@ def beside(
         return identity
 
     def console() -> Handler:
-        from mcp_audit_proxy.console.site import Console
-        from mcp_audit_proxy.console.visit import Parts
-
-        parts = Parts(log, keepers(), services, duties.anchor_names, lambda: bool(gateway.journal.open_calls))
-        return Console(parts, identify).handle
+        return _console(log, keepers(), services, duties, identify, lambda: bool(gateway.journal.open_calls))
 
     return Operation(settings, authenticator, gateway.tally, unready, metrics, console)
+
+
+def _console(
+    log: Log,
+    keepers: Mapping[str, Keeper],
+    services: Mapping[str, Service],
+    duties: Duties,
+    identify: Callable[[str], Awaitable[Identity | None]],
+    is_relaying: Callable[[], bool],
+) -> Handler:
+    from mcp_audit_proxy.console.site import Console
+    from mcp_audit_proxy.console.visit import Parts
+
+    return Console(Parts(log, keepers, services, duties.anchor_names, is_relaying), identify).handle
 
 
 def keep_counting(stack: AsyncExitStack, log: Log) -> None:
@@ -79,23 +89,20 @@ async def showing(
     log: Log, settings: Settings, actor: Mapping[str, Any], port: int, plugins: Sequence[Plugin]
 ) -> AsyncIterator[str]:
     """Serve the console alone, on loopback. Yield a link with which the operator signs in."""
-    from mcp_audit_proxy.console.site import Console
     from mcp_audit_proxy.console.viewer import with_key
-    from mcp_audit_proxy.console.visit import Parts
 
     async with AsyncExitStack() as stack:
         services = {plugin.name: plugin.open(settings) for plugin in plugins}
-        authenticator, local = Authenticator(log, None), Settings()
+        authenticator, local = Authenticator(log, None, settings.tokens), Settings()
         closing: list[Service | Authenticator] = [authenticator, *services.values()]
         for part in closing:
             stack.push_async_callback(part.close)
         key = new_secret()
         operator = Identity(log.namespaces.system, actor["actor"], None, frozenset(["admin"]), Standing())
-        parts = Parts(
-            log, {plugin.name: plugin.keeper() for plugin in plugins}, services, Duties(log, settings).anchor_names
-        )
-        console = Console(parts, with_key(key, operator, authenticator.identify))
-        listener = Listener(local, port, partial(serve_console, console.handle, Guard(local)))
+        keepers = {plugin.name: plugin.keeper() for plugin in plugins}
+        identify = with_key(key, operator, authenticator.identify)
+        console = _console(log, keepers, services, Duties(log, settings), identify, lambda: False)
+        listener = Listener(local, port, partial(serve_console, console, Guard(local)))
         stack.push_async_callback(listener.close)
         await listener.start()
         keep_counting(stack, log)

@@ -2,6 +2,7 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import structlog
@@ -13,7 +14,7 @@ from mcp_audit_proxy.access.tokens import TOKEN_PREFIX, find_token, is_as_record
 from mcp_audit_proxy.ledger.log import Log, namespace_named
 from mcp_audit_proxy.ledger.namespaces import MAX_NAME_LENGTH
 from mcp_audit_proxy.protocol.frames import FORBIDDEN, INVALID_REQUEST, Refusal
-from mcp_audit_proxy.settings import Limit
+from mcp_audit_proxy.settings import DeclaredToken, Limit
 from mcp_audit_proxy.tasks import Tasks
 
 if TYPE_CHECKING:
@@ -34,8 +35,9 @@ _NEW_USERS = Limit(rate="5000/h")
 
 
 class Authenticator:
-    def __init__(self, log: Log, federation: "Federation | None") -> None:
+    def __init__(self, log: Log, federation: "Federation | None", declared: Iterable[DeclaredToken]) -> None:
         self._log = log
+        self._declared = {(one.namespace, one.name or one.namespace) for one in declared}
         self._federation = federation
         self._known: dict[str, Identity] = {}
         self._delegated: OrderedDict[tuple[Identity, str], Identity] = OrderedDict()
@@ -89,6 +91,9 @@ class Authenticator:
             ours = secret.startswith(TOKEN_PREFIX)
             return await self._federation.identify(secret) if self._federation and not ours else None
         if token.revoked_us is not None:
+            return None
+        # By name, so that a replica which is yet to be restarted takes the secret that has replaced its own.
+        if token.terms.declared and (token.namespace.name, token.name) not in self._declared:
             return None
         if secret not in self._known and not await is_as_recorded(self._log, token, hashed):
             logger.error(

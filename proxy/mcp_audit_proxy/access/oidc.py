@@ -130,12 +130,12 @@ class Issuer:
         needed = {"jwks_uri", *["introspection_endpoint"] * bool(self._settings.client_id)}
         known = (f"/.well-known/{name}{parts.path}" for name in ("oauth-authorization-server", "openid-configuration"))
         for path in dict.fromkeys((f"{parts.path}/.well-known/openid-configuration", *known)):
-            if not needed <= found.keys():
-                answer = await self._http.request("GET", parts._replace(path=path).geturl())
-                named = answer.body.get("issuer", named)
-                found = (
-                    {**answer.body, **found} if (answer.status, answer.body.get("issuer")) == (200, issuer) else found
-                )
+            if needed <= found.keys():
+                break
+            answer = await self._http.request("GET", parts._replace(path=path).geturl())
+            named = answer.body.get("issuer", named)
+            if answer.status == 200 and answer.body.get("issuer") == issuer:
+                found = {**answer.body, **found}
         if not found:
             raise Unreachable(f'the metadata of "{issuer}" is missing, or names the issuer "{named}"')
         return found

@@ -70,6 +70,8 @@ async def _record(settings: Settings, lost: list[Checkpoint], context: dict[str,
 
 
 async def _replay(settings: Settings) -> int:
+    async with open_folder(settings) as folder:
+        await recovery.allow_writing(folder)
     async with app.open_store(settings) as log:
         await log.ledger.check_head()
         return await recovery.replay_notes(log, app.keepers())

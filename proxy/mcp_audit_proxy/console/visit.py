@@ -24,7 +24,7 @@ class Parts:
     keepers: Mapping[str, Keeper]
     services: Mapping[str, Service]
     anchor_names: Sequence[str]
-    is_relaying: Callable[[], bool] = bool
+    is_relaying: Callable[[], bool]
     searches: set[object] = field(default_factory=set)
 
 

@@ -19,6 +19,7 @@ from mcp_audit_proxy.ledger.folder import (
     CHECKPOINTS,
     DATABASE_FILE,
     MOVED_FILE,
+    RESTORED,
     Folder,
     is_empty,
     open_database,
@@ -83,10 +84,10 @@ async def restore(settings: Settings, backup: Path, plugins: Sequence[Plugin], p
         if settings.database_url:
             async with _opened(settings) as database:
                 await _require_empty(database, settings)
-                await _copy(source.database, database, plugins, _half(progress, 1))
+                await _copy(source.database, database, plugins, _half(progress, 1), restoring=True)
             return verdict
         with _draft_beside(home / DATABASE_FILE) as draft:
-            await _copy_to_file(source.database, draft, plugins, _half(progress, 1))
+            await _copy_to_file(source.database, draft, plugins, _half(progress, 1), restoring=True)
             # A journal left from the old database would be played into this one.
             for stale in home.glob(f"{DATABASE_FILE}-*"):
                 stale.unlink()
@@ -127,15 +128,18 @@ async def _take_over(
         await writer.run([("ALTER TABLE head RENAME TO moved_head", ())])
 
 
-async def _copy(source: Database, target: Database, plugins: Sequence[Plugin], progress: Progress) -> None:
+async def _copy(
+    source: Database, target: Database, plugins: Sequence[Plugin], progress: Progress, *, restoring: bool = False
+) -> None:
     parts = schema.parts_of(plugins)
+    mark = [f"CREATE TABLE {RESTORED} (unused BIGINT)"] * (restoring or RESTORED in await source.tables())
     async with source.snapshot() as reader, target.creation() as writer:
         versions = await schema.versions(reader)
         schema.require_known(versions, parts)
         if unknown := versions.keys() - parts.keys():
             raise ProxyError(f'the store has tables of "{min(unknown)}", which is not installed', "install that plugin")
         steps = [step for part, migrations in parts.items() for step in migrations[: versions.get(part, 0)]]
-        await writer.run([(sql, ()) for step in steps for sql in step])
+        await writer.run([(sql, ()) for step in (*steps, mark) for sql in step])
         # Heartbeats are of processes that know only the original.
         for table in set(schema.tables_of(steps)) - {"records", "writers", "leases"}:
             await writer.run([(f"DELETE FROM {table}", ())])
@@ -151,9 +155,11 @@ async def _copy(source: Database, target: Database, plugins: Sequence[Plugin], p
         await index.catch_up(target)
 
 
-async def _copy_to_file(source: Database, folder: Path, plugins: Sequence[Plugin], progress: Progress) -> None:
+async def _copy_to_file(
+    source: Database, folder: Path, plugins: Sequence[Plugin], progress: Progress, *, restoring: bool = False
+) -> None:
     async with _opened(Settings(home=folder)) as target:
-        await _copy(source, target, plugins, progress)
+        await _copy(source, target, plugins, progress, restoring=restoring)
         # Closing would empty the journal too, but says nothing if the disk is too full for that.
         await target.purge()
 

@@ -17,8 +17,6 @@ _PATTERNS = [
         # A member of a JSON object, of one inside a string, and an assignment in a command or URL.
         rf'(?i)({_NAME}"\s*:\s*")(?:[^"\\]++|\\.)++',
         rf'(?i)({_NAME}\\"\s*:\s*\\")(?:[^"\\]++|\\[^"])++',
-        # A fact whose predicate names one.
-        rf'(?i)("predicate"\s*:\s*"\w{{0,64}}?{_NAME}"\s*,\s*"value"\s*:\s*")(?:[^"\\]++|\\.)++',
         rf'(?i)({_NAME}(?:=|: )\\")(?:[^"\\]++|\\[^"n])++',
         rf'(?i)({_NAME}(?:=|: |\\{{3,}}"\s*:\s*)\\{{3,}}")[^"\\]++',
         rf"""(?i)({_NAME}(?:=|: )(?:\\"|')?)(?!\[masked)(?:(?:Bearer|Basic) )?[^\s"'\\&,;]++""",
@@ -31,6 +29,21 @@ _PATTERNS = [
         rf"(){_START}eyJ[\w-]{{8,}}+\.[\w-]{{8,}}+\.[\w-]*+",
     )
 ]
+
+
+def _fact_pattern(quote: str, inside: str) -> re.Pattern[str]:
+    """The values of a fact whose predicate names a credential."""
+    text = f"{quote}(?:{inside})*+(?:{quote})?+"
+    named = rf'{quote}predicate{quote}\s*:\s*{quote}\w{{0,64}}?{_NAME}{quote}(?:,\s*"single":\s*\w++)?'
+    values = rf"\s*,\s*{quote}(?:value|current|retired){quote}\s*:\s*(?:{text}|\[(?:{text}|[\s,\d]++)*+\])"
+    return re.compile(f"(?i)({named})((?:{values})++)")
+
+
+# In JSON, and in JSON that is inside a string.
+_FACTS = {
+    _fact_pattern(quote, inside): re.compile(rf"({quote}\w++{quote}\s*:)|({quote})(?:{inside})*+(?:{quote})?")
+    for quote, inside in (('"', r'[^"\\]++|\\.'), (r'\\"', r'[^"\\]++|\\\\(?:\\.|[^"\\])'))
+}
 _QUOTED = re.compile(rf'(?i)({_NAME}(?:=|: )")[^"\n]++')
 _NUMBER = re.compile(r'(?i)((?:pass(?:word|wd|code)|secret)"\s*:\s*)\d++(?=\s*[,}])')
 
@@ -51,8 +64,14 @@ def mask_name(text: str) -> str:
     return mask(text)
 
 
+def _mask_values(strings: re.Pattern[str], fact: re.Match[str]) -> str:
+    return fact[1] + strings.sub(lambda found: found[1] or f"{found[2]}{MASK}{found[2]}", fact[2])
+
+
 def mask(text: str) -> str:
     """JSON text stays JSON text."""
+    for pattern, strings in _FACTS.items():
+        text = pattern.sub(functools.partial(_mask_values, strings), text)
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{MASK}", text)
     return _NUMBER.sub(rf'\1"{MASK}"', text)

@@ -14,7 +14,7 @@ from mcp_audit_proxy.evidence.retention import apply_retention, last_retention
 from mcp_audit_proxy.ledger import proofs
 from mcp_audit_proxy.ledger.checkpoint import Checkpoint
 from mcp_audit_proxy.ledger.coverage import covered_by
-from mcp_audit_proxy.ledger.folder import Folder
+from mcp_audit_proxy.ledger.folder import RESTORED, Folder
 from mcp_audit_proxy.ledger.keys import add_keys
 from mcp_audit_proxy.ledger.log import Log
 from mcp_audit_proxy.ledger.notes import read_notes
@@ -43,6 +43,12 @@ async def record_gap(folder: Folder, lost: Sequence[Checkpoint], context: Mappin
     folder.keys.reload()
     context = {**context, "checkpoints": [one.note.decode() for one in lost]}
     return await hand_over(folder, context, max((one.size for one in lost), default=0))
+
+
+async def allow_writing(folder: Folder) -> None:
+    if RESTORED in await folder.database.tables():
+        async with folder.database.transaction() as writer:
+            await writer.run([(f"DROP TABLE {RESTORED}", ())])
 
 
 async def replay_notes(log: Log, keepers: Mapping[str, Keeper]) -> int:

@@ -18,6 +18,8 @@ from mcp_audit_proxy.store.database import Database, Rejected, Rows
 from mcp_audit_proxy.store.sqlite import SqliteDatabase
 
 DATABASE_FILE, MOVED_FILE, CHECKPOINTS = "audit.db", "audit.db.moved", "checkpoints"
+RESTORED = "restored"
+"""An empty table, there from `restore` until `recover`."""
 _LOCK_WAIT_SECONDS = 60
 
 

@@ -137,6 +137,10 @@ class Ledger:
         self._nudge()
         return await future
 
+    def stop(self, reason: ProxyError) -> None:
+        """Sign nothing more."""
+        self._stopped = reason
+
     async def check_head(self) -> None:
         """Raise Tampered if the stored head must not be extended."""
         await self.transact(_no_change)

@@ -60,6 +60,9 @@ class SzlImport:
             if not isinstance(name, str) or not is_name(name):
                 self._tally.skipped["rows whose namespace is empty or too long"] += rows
                 continue
+            if await self._was_erased(log, name):
+                self._tally.skipped["rows of a namespace that was erased here"] += rows
+                continue
             namespace = await namespace_named(log, name, who)
             self._tally.namespaces.append(name)
             await take(namespace, self._memories(name))
@@ -68,6 +71,16 @@ class SzlImport:
         self._tally.skipped += {
             f"{what}, which are not carried over": self._count(t) for t, what in _LEFT_BEHIND.items()
         }
+
+    async def _was_erased(self, log: Log, name: str) -> bool:
+        """An erasure takes a namespace's name and its tokens' rows, and leaves their hashes in the log."""
+        if "api_tokens" not in self._columns:
+            return False
+        query = f"SELECT lower(token_hash) FROM api_tokens WHERE {self._owner('api_tokens')} = ?"
+        for (hashed,) in self._source.execute(query, (name,)).fetchall():
+            if not await find_token(log, str(hashed)) and await log.vouched("token", None, hash=str(hashed)):
+                return True
+        return False
 
     def _memories(self, name: str) -> Iterator[Line]:
         keyed = "0"
