@@ -1,8 +1,6 @@
 """The proxy's own credentials towards upstreams, and TLS on both sides."""
 
 import asyncio
-import datetime
-import ipaddress
 import signal
 import ssl
 from base64 import b64encode
@@ -11,11 +9,9 @@ from contextlib import closing, suppress
 import aiohttp
 import pytest
 from aiohttp import web
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.support.authorization_server import AuthorizationServer
+from tests.support.certificates import issue
 from tests.support.home import eventually
 from tests.support.http_server import HttpServer
 from tests.support.pipe import Pipe
@@ -92,34 +88,6 @@ async def test_each_upstream_gets_its_own_static_header_and_no_others(home, upst
     await client.tools()
     sent = {(seen.request.path, seen.headers["Authorization"]) for seen in upstream.seen}
     assert sent == {("/mcp/a", "Bearer key-a"), ("/mcp/b", "Bearer key-b")}
-
-
-def issue(path, authority=None):
-    """Write a key and a certificate for loopback to `path`. With no authority, it is one."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, path.stem)])
-    issuer, signer = authority or (name, key)
-    names = [
-        x509.DNSName("localhost"),
-        x509.DNSName("tools.invalid"),
-        x509.IPAddress(ipaddress.ip_address("127.0.0.1")),
-    ]
-    day = datetime.timedelta(days=1)
-    certificate = (
-        x509.CertificateBuilder(issuer, name, key.public_key(), x509.random_serial_number(), now - day, now + day)
-        .add_extension(x509.SubjectAlternativeName(names), critical=False)
-        .add_extension(x509.BasicConstraints(ca=not authority, path_length=None), critical=True)
-        .add_extension(
-            x509.KeyUsage(True, False, False, False, False, not authority, False, False, False), critical=True
-        )
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
-        .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
-        .sign(signer, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    path.write_bytes(certificate.public_bytes(pem) + secret)
-    return name, key
 
 
 async def test_a_private_authority_and_a_client_certificate_towards_an_upstream(home, tmp_path):

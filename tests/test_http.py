@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import ssl
 import zlib
 from contextlib import closing
 
@@ -12,6 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.fuzz.targets import http_messages
+from tests.support.certificates import issue
+from tests.support.home import eventually
 
 CALL = b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"echo","arguments":{"text":"%b"}}}'
 RESULT = b'{"jsonrpc":"2.0","id":1,"result":{"content":[{"type":"text","text":"done"}]}}'
@@ -43,7 +46,8 @@ class Raw:
     async def open(self, proxy, client):
         self.reader, self.writer = await asyncio.open_connection(*proxy.base[7:].split(":"))
         self.headers = f"Host: localhost\r\nAuthorization: Bearer {client.token}\r\nContent-Type: application/json\r\n"
-        self.headers += f"Mcp-Session-Id: {client.headers['Mcp-Session-Id']}\r\n"
+        if session := client.headers.get("Mcp-Session-Id"):
+            self.headers += f"Mcp-Session-Id: {session}\r\n"
         self.unread = b""
         return self
 
@@ -156,8 +160,13 @@ async def test_each_way_to_send_an_answer_reaches_the_client_and_a_cut_one_is_un
     plain = b"%bContent-Length: %d\r\n\r\n%b" % (ok, len(RESULT), RESULT)
     chunked = b"%bTransfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n" % (ok, len(RESULT), RESULT)
     kept = [plain, b"HTTP/1.1 103 Early Hints\r\n\r\n" + plain, chunked + b"0\r\n\r\n", plain.replace(b"\r\n", b"\n")]
-    kept += [b"%bContent-Encoding: gzip\r\nContent-Length: %d\r\n\r\n%b" % (ok, len(packed), packed), plain + plain]
-    closed = [b"%b\r\n%b" % (ok, RESULT), plain[:-1], chunked, b"", b"SSH-2.0\r\n\r\n"]
+    kept += [b"%bContent-Encoding: gzip\r\nContent-Length: %d\r\n\r\n%b" % (ok, len(packed), packed)]
+    kept += [chunked + b"0 \r\nConnection: close\r\n\r\n", plain.replace(b"OK", b"OK\r\nA: \1\r\n folded")]
+    kept += [chunked.replace(b"OK", b"OK\r\nTransfer-Encoding: chunked") + b"0\r\n\r\n", plain + plain]
+    closed = [b"%b\r\n%b" % (ok, RESULT), plain[:-1], chunked, b"", b"SSH-2.0\r\n"]
+    closed += [
+        plain.replace(b"OK", b"OK\r\n" + other) for other in (b"Content-Length: 1", b"Transfer-Encoding: chunked")
+    ]
     answers, connections = kept + closed, []
 
     async def serve(reader, writer):
@@ -172,5 +181,63 @@ async def test_each_way_to_send_an_answer_reaches_the_client_and_a_cut_one_is_un
         proxy = await home.serve(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/mcp")
         client = proxy.bare_client(await home.token())
         bodies = [(await client.send(CALL % b"x")).body for _ in range(len(answers))]
-    assert (bodies[:7], len(connections)) == ([RESULT] * 7, 1 + len(closed))
-    assert await home.outcomes() == ["ok"] * 7 + ["unknown"] * 4
+    assert (bodies[:10], len(connections)) == ([RESULT] * 10, 1 + len(closed))
+    assert await home.outcomes() == ["ok"] * 10 + ["unknown"] * 6
+
+
+async def test_a_connection_that_brought_a_large_answer_is_seen_to_close(home):
+    ended = []
+
+    async def serve(reader, writer):
+        with closing(writer):
+            await reader.read(1 << 16)
+            body = RESULT.replace(b"done", b"x" * 150_000 * (len(ended) + 1))
+            writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+            await asyncio.sleep(0.1)
+        await writer.wait_closed()
+        ended.append(writer)
+
+    with closing(await asyncio.start_server(serve, "127.0.0.1", 0)) as server:
+        proxy = await home.serve(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/mcp")
+        client = proxy.bare_client(await home.token())
+        for count in range(1, 9):
+            assert len((await client.send(CALL % b"x")).text) == 150_000 * count
+            await eventually(lambda count=count: len(ended) == count)
+
+
+async def test_a_slow_client_gets_all_of_a_stream_that_a_tls_server_has_finished_and_closed(home, tmp_path):
+    issue(tmp_path / "server.pem", issue(tmp_path / "ca.pem"))
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(tmp_path / "server.pem")
+    note = b'data: {"jsonrpc":"2.0","method":"notifications/message","params":{"data":"%b"}}\n\n' % (b"x" * 50_000)
+    counts = list(range(60, 180, 8))
+
+    async def serve(reader, writer):
+        with closing(writer):
+            await reader.read(1 << 16)
+            writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n" + note * counts.pop())
+            writer.write(b"data: %b\n\n" % RESULT)
+            await writer.drain()
+
+    async def call_slowly():
+        raw = await Raw().open(proxy, client)
+        with closing(raw.writer):
+            raw.writer.write(raw.post(CALL % b"x"))
+            await asyncio.sleep(1.5)
+            return (await raw.answer())[1][-len(RESULT) - 2 :].strip()
+
+    with closing(await asyncio.start_server(serve, "127.0.0.1", 0, ssl=context)) as server:
+        url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}/mcp"
+        proxy = await home.serve_config({"main": {"url": url, "ca_file": "ca.pem", "primary": True}})
+        client = proxy.bare_client(await home.token())
+        assert set(await asyncio.gather(*(call_slowly() for _ in counts))) == {RESULT}
+
+
+async def test_a_modern_client_that_leaves_a_large_call_is_noticed(home, upstream):
+    upstream.on("tools/call")(lambda _: asyncio.Event().wait())
+    client = await (await home.serve(upstream.url)).client(modern=True)
+    for count in range(1, 5):
+        calling = asyncio.create_task(client.call("echo", text="x" * 300_000 * count))
+        await eventually(lambda count=count: len(upstream.received()) == count)
+        calling.cancel()
+    await home.has_outcomes(*["cancelled"] * 4)

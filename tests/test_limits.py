@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
+from tests.support.certificates import issue
 from tests.support.client import MODERN
 from tests.support.home import eventually
-from tests.test_credentials import issue
 
 MB = 1 << 20
 CALL = b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"%b","arguments":%b}}'

@@ -70,7 +70,7 @@ def http_messages(stream, step, *, requests=True, forgetful=False):
             if forgetful:
                 reader._last = None
             if not head and (head := reader.head()):
-                body = reader.whole_body(1 << 20)
+                body = reader.small_body(1 << 20)
             while head and not reader.ended and (piece := reader.piece(closed=at >= len(stream))):
                 body += piece
             if head and reader.ended:

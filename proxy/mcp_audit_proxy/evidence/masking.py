@@ -44,7 +44,7 @@ _FACTS = {
     _fact_pattern(quote, inside): re.compile(rf"({quote}\w++{quote}\s*:)|({quote})(?:{inside})*+(?:{quote})?")
     for quote, inside in (('"', r'[^"\\]++|\\.'), (r'\\"', r'[^"\\]++|\\\\(?:\\.|[^"\\])'))
 }
-_QUOTED = re.compile(rf'(?i)({_NAME}(?:=|: )")[^"\n]++')
+_QUOTED = re.compile(rf'(?i)({_NAME}(?:=|: )")(?:[^"\\\n]++|\\.?)++')
 _NUMBER = re.compile(r'(?i)((?:pass(?:word|wd|code)|secret)"\s*:\s*)\d++(?=\s*[,}])')
 
 

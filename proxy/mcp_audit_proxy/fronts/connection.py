@@ -75,8 +75,9 @@ class Connection(Wire):
         self.sink: HttpSink | None = None
         self.busy = False
         self.idle_since = 0.0
-        self.unsent = self.backlog = 0
-        """`backlog` is the bytes that were waiting for it at the last look."""
+        self._held_back = 0
+        self.backlog = 0
+        """The bytes that were waiting for it at the last look."""
         self.behind_since = self.moved_at = 0.0
 
     @property
@@ -112,7 +113,7 @@ class Connection(Wire):
             self.transport.close()
 
     def look(self, now: float) -> None:
-        before, self.backlog = self.backlog, self.unsent + self.transport.get_write_buffer_size()
+        before, self.backlog = self.backlog, self._held_back + self.transport.get_write_buffer_size()
         if self.backlog != before:
             self.moved_at, self.behind_since = now, self.behind_since if before else now
         self.idle_since = 0 if self.busy else self.idle_since or now
@@ -176,7 +177,7 @@ class Connection(Wire):
                 # One client's requests in a row must not keep the others waiting.
                 await asyncio.sleep(0)
 
-    def _answer(self, answer: Answer | None) -> Awaitable[None] | None:
+    def _answer(self, answer: Answer | None) -> Awaitable[object] | None:
         """Send an answer, or end the streamed one. Return what is left to wait for, which may raise ConnectionError."""
         request = self._request
         if answer is None:
@@ -189,12 +190,12 @@ class Connection(Wire):
         if len(body) >= _LARGE_BYTES or self.transport.is_closing():
             return self._write(head, body) if request else None
         self.transport.write(head + body)
-        return self._write(b"") if self._writable else None
+        return self._writable.wait() if self._writable else None
 
     def _head(self, status: int, headers: Headers, length: int | None) -> bytes:
         reader = self.reader
         if not reader.ended:
-            reader.whole_body(_LARGE_BYTES)
+            reader.small_body(_LARGE_BYTES)
         if self._last or not (reader.ended and reader.reusable):
             headers, self._last = [*headers, ("Connection", "close")], True
         if self._request and self._request.extra:
@@ -203,26 +204,27 @@ class Connection(Wire):
 
     async def _write(self, before: bytes, data: bytes = b"", after: bytes = b"") -> None:
         """In slices, since a TLS transport would take everything at once, and not say what it holds."""
-        view, starts = memoryview(data), range(0, len(data), _SLICE_BYTES)
-        slices: Sequence[bytes | memoryview] = (
-            before,
-            *(view[start : start + _SLICE_BYTES] for start in starts),
-            after,
-        )
-        pieces = slices if len(data) >= _LARGE_BYTES else (before + data + after,)
-        self.unsent += (unsent := (size := len(before) + len(data) + len(after)))
+        pieces: Sequence[bytes | memoryview]
+        if len(data) < _LARGE_BYTES:
+            pieces = [before + data + after]
+        else:
+            view = memoryview(data)
+            pieces = [before, *(view[at : at + _SLICE_BYTES] for at in range(0, len(data), _SLICE_BYTES)), after]
+        size = left = sum(map(len, pieces))
+        self._held_back += size
         try:
             async with self._turn:
                 for piece in pieces:
                     if self.transport.is_closing():
                         raise ConnectionResetError
                     self.transport.write(piece)
-                    self.unsent, unsent = self.unsent - len(piece), unsent - len(piece)
+                    self._held_back -= len(piece)
+                    left -= len(piece)
                     if self._writable:
                         await self._writable.wait()
         finally:
-            self.unsent -= unsent
-            if 0 < unsent < size:
+            self._held_back -= left
+            if 0 < left < size:
                 self.transport.abort()
 
     async def _linger(self) -> None:

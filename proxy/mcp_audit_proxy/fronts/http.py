@@ -99,8 +99,7 @@ class HttpFront:
         return self._operation.takes(path) and not passed and not is_mcp
 
     def _handle(self, request: Request) -> Awaitable[Answer | None]:
-        # Each reload makes a new guard.
-        if (knock := request.knock) and knock.settings is self._guard:
+        if (knock := request.knock) and knock.guard is self._guard:
             return self._serve(request, knock)
         return self._route(request)
 
@@ -158,7 +157,7 @@ class HttpFront:
         connection, body = request.connection, b""
         connection.sink = sink = HttpSink(connection, identity, connection.closed)
         try:
-            if request.method == "POST" and not (body := connection.reader.whole_body(self._limit)):
+            if request.method == "POST" and not (body := connection.reader.small_body(self._limit)):
                 sink.room = Room(self._bulk, identity.tenant.id)
                 try:
                     body = await http_request.read(request, self._limit, sink.room)
@@ -180,7 +179,7 @@ class HttpFront:
     ) -> Awaitable[Answer | None] | None:
         """None if there is no such endpoint."""
         name, posted = knock.name, request.method == "POST"
-        if knock.settings is not self._guard:
+        if knock.guard is not self._guard:
             # A reload came while the body was arriving.
             knock = self._knock(request, name, legacy=knock.legacy)
         if not (endpoint := self._agent() if name == _AGENT else self._endpoints.get(name)):

@@ -9,6 +9,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 
 from mcp_audit_proxy.fronts.bulk import LARGE_BYTES, Room
 from mcp_audit_proxy.fronts.connection import Request
+from mcp_audit_proxy.fronts.guard import Guard
 from mcp_audit_proxy.protocol import frames
 from mcp_audit_proxy.protocol.frames import HEADER_MISMATCH, INVALID_REQUEST, Refusal
 from mcp_audit_proxy.protocol.http import Malformed
@@ -23,7 +24,8 @@ _SINGLE_HEADERS = ("Mcp-Method", "Mcp-Name", "MCP-Protocol-Version", "Content-Ty
 class Knock(Struct):
     """What a request to an MCP endpoint says in its head, under one set of settings."""
 
-    settings: object
+    guard: Guard
+    """Each reload makes a new one."""
     name: str
     legacy: bool
     secret: str
@@ -36,13 +38,13 @@ class Knock(Struct):
     """The code, reason and status with which a POST is refused."""
 
     @classmethod
-    def of(cls, request: Request, settings: object, name: str, *, legacy: bool, forwarded: bool) -> "Knock":
+    def of(cls, request: Request, guard: Guard, name: str, *, legacy: bool, forwarded: bool) -> "Knock":
         """`forwarded` says whether its headers may go upstream."""
         headers, (secret, user) = request.headers, credential(request)
         label, client = _text(_option(request, "session", "X-Audit-Session")), _text(headers.get("User-Agent"))
         kept = _without(secret, headers) if forwarded and secret else headers
         session_id, objection = headers.get("Mcp-Session-Id"), _objection(headers, forwarded)
-        return cls(settings, name, legacy, secret, user, session_id, label, client, kept, objection)
+        return cls(guard, name, legacy, secret, user, session_id, label, client, kept, objection)
 
 
 async def read(request: Request, limit_bytes: int, room: Room | None = None) -> bytes:

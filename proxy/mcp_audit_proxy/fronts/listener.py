@@ -11,7 +11,7 @@ from mcp_audit_proxy.settings import Settings
 from mcp_audit_proxy.tasks import Tasks, until
 
 # Longer than any load balancer keeps an idle connection, so that it is never we who close one under a request.
-_IDLE_SECONDS, _CLOSE_SECONDS = 3630, 2
+_IDLE_SECONDS, _CLOSE_SECONDS = 3630, 4
 _TEND_SECONDS, _BEHIND_SECONDS, _STOPPED_SECONDS = 0.25, 2, 120
 
 

@@ -1,6 +1,5 @@
 """Decides, from the body alone, whether a frame goes on, to which upstream, and with which edits."""
 
-import functools
 from collections.abc import Sequence
 
 import orjson
@@ -31,6 +30,7 @@ from mcp_audit_proxy.upstreams.base import Outbound, Upstream
 from mcp_audit_proxy.upstreams.builtin import BuiltinUpstream
 
 _MAX_NAME_LENGTH = 1024
+_MAX_CLEARANCES = 8192
 _NAMED_KINDS: dict[str | None, str] = {"tools/call": "tools", "prompts/get": "prompts"}
 
 
@@ -67,20 +67,18 @@ def clear(endpoint: Endpoint, caller: Caller, frame: Frame, to: Route) -> Cleara
     if frame.modern or frame.method == "initialize":
         caller.client = (named := methods.client_name(frame)) or caller.client
         caller.session_id = None if frame.modern else caller.session_id
-    cleared = _clear(endpoint, caller.identity, caller.session_id, to.upstream, to.tool, frame.method == "tools/call")
+    identity, calls = caller.identity, frame.method == "tools/call"
+    if not (cleared := endpoint.clearances.get(key := (identity, caller.session_id, to.upstream, to.tool, calls))):
+        conversation, client = _open_session_id(endpoint, identity, caller.session_id)
+        permit(endpoint, identity, to.upstream, to.tool, calls=calls)
+        limits = endpoint.policy.limits_for(identity, to.upstream.name, to.tool or "")
+        if len(endpoint.clearances) >= _MAX_CLEARANCES:
+            endpoint.clearances.clear()
+        endpoint.clearances[key] = cleared = Clearance(conversation, client, limits)
     caller.client, caller.label = named or cleared.client or caller.client, caller.label or caller.session_id
     if to.withheld:
         raise Refusal(FORBIDDEN, "this tool is withheld until it has been listed and an operator has approved it", 200)
     return cleared
-
-
-@functools.lru_cache(maxsize=8192)
-def _clear(
-    endpoint: Endpoint, identity: Identity, session_id: str | None, upstream: Upstream, tool: str | None, calls: bool
-) -> Clearance:
-    conversation, client = _open_session_id(endpoint, identity, session_id)
-    permit(endpoint, identity, upstream, tool, calls=calls)
-    return Clearance(conversation, client, endpoint.policy.limits_for(identity, upstream.name, tool or ""))
 
 
 def _open_session_id(endpoint: Endpoint, identity: Identity, session_id: str | None) -> tuple[Conversation, str | None]:

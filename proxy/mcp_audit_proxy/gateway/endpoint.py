@@ -4,7 +4,8 @@ A guest's names are `GUEST__name`, so adding one renames nothing. The built-ins 
 of the primary's would collide is renamed, so that no upstream can capture another's calls or memory writes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import orjson
 
@@ -20,6 +21,9 @@ from mcp_audit_proxy.protocol.methods import LISTS
 from mcp_audit_proxy.protocol.splice import Edits
 from mcp_audit_proxy.upstreams.base import Upstream
 from mcp_audit_proxy.upstreams.builtin import BuiltinUpstream
+
+if TYPE_CHECKING:
+    from mcp_audit_proxy.gateway.admission import Clearance
 
 
 class Endpoint:
@@ -38,6 +42,7 @@ class Endpoint:
         self.merges = bool(builtins or guests)
         self.forwards_headers = primary.speaks_http
         self.hides_frames = any(upstream.hides_some_frames for upstream in (primary, *guests))
+        self.clearances: dict[Hashable, Clearance] = {}
         self._definitions = definitions
         self._builtins = builtins
         self._owners: dict[str, Upstream] = {name: builtin for builtin in builtins for name in builtin.definitions}

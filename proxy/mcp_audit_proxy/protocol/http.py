@@ -14,7 +14,7 @@ from msgspec import Struct
 from multidict import CIMultiDict, CIMultiDictProxy
 
 MAX_HEAD_BYTES = 128 << 10
-_PIECE_BYTES = 256 << 10
+_SMALL_BYTES, _PIECE_BYTES = 128 << 10, 256 << 10
 _MAX_LENGTH_DIGITS = 18
 _HEAD_END = re.compile(rb"\n\r?\n")
 _CHUNKED = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -41,6 +41,8 @@ class Head(Struct, eq=False):
     keep_alive: bool
     chunked: bool
     compressed: bool
+    has_body: bool
+    """False for the statuses that never have one."""
 
 
 def render_head(start: str, headers: Collection[tuple[str, str]], length: int | None) -> bytes:
@@ -71,33 +73,39 @@ class _Fields:
 
 
 def _parse_head(raw: bytes, *, request: bool) -> tuple[Head, str | None]:
-    """Also return its Content-Length."""
+    """Also return its Content-Length. Servers are forgiven what cannot make one answer pass for two."""
     fields = _Fields()
     parser = HttpRequestParser(fields) if request else HttpResponseParser(fields)
     if not request:
-        parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True)
+        parser.set_dangerous_leniencies(lenient_headers=True, lenient_optional_cr_before_lf=True)
     try:
         # An offer to upgrade is passed over. Java's client makes one with every request.
         with suppress(HttpParserUpgrade):
             parser.feed_data(raw)
     except HttpParserError as error:
         raise Malformed(f"not valid HTTP: {error}") from None
+    if not fields.complete:
+        raise Malformed("not valid HTTP")
     headers, is_old = CIMultiDict(fields.items), parser.get_http_version() != "1.1"
-    length, codings = headers.pop("Content-Length", None), headers.getall("Transfer-Encoding", None)
-    if not fields.complete or (codings and (is_old or ",".join(codings).lower() != "chunked")):
-        raise Malformed("not valid HTTP: only HTTP/1.1's chunked transfer coding is understood")
+    length, codings = headers.pop("Content-Length", None), _joined(headers, "Transfer-Encoding")
     if isinstance(parser, HttpResponseParser):
         method, status = "", parser.get_status_code()
-    elif len(headers.getall("Host", ())) not in (1, not is_old):
+    elif codings and (is_old or codings != "chunked"):
+        raise Malformed("not valid HTTP: only HTTP/1.1's chunked transfer coding is understood")
+    elif (hosts := len(headers.getall("Host", ()))) > 1 or not (hosts or is_old):
         raise Malformed("not valid HTTP: it takes one Host header")
     else:
         method, status = parser.get_method().decode(), 0
-    keep_alive = not is_old and "close" not in ",".join(headers.getall("Connection", ())).lower()
-    compressed = headers.get("Content-Encoding", "").lower() in ("gzip", "deflate")
     target = fields.target.decode(errors="surrogateescape")
-    return Head(
-        method, target, status, CIMultiDictProxy(headers), is_old, keep_alive, bool(codings), compressed
-    ), length
+    keep_alive = not is_old and "close" not in _joined(headers, "Connection")
+    chunked, compressed = codings.endswith("chunked"), _joined(headers, "Content-Encoding") in ("gzip", "deflate")
+    has_body = request or (status >= 200 and status not in (204, 304))
+    head = Head(method, target, status, CIMultiDictProxy(headers), is_old, keep_alive, chunked, compressed, has_body)
+    return head, length
+
+
+def _joined(headers: CIMultiDict[str], name: str) -> str:
+    return ",".join(headers.getall(name, ())).lower()
 
 
 class _Chunks:
@@ -135,32 +143,28 @@ class Reader:
         self._left: int | None = None
         self._chunks: tuple[HttpRequestParser, _Chunks] | None = None
         self._inflater: zlib._Decompress | None = None
+        self._is_empty = True
+        """Whether the inflater has been given nothing yet."""
 
     def head(self) -> Head | None:
         """None until a whole one has arrived."""
-        buffer, head, end, length = self.buffer, self._last, len(self._before), None
-        if not buffer.startswith(self._before):
-            head = None
-        elif after := self._after:
-            digits = buffer[end : end + _MAX_LENGTH_DIGITS].partition(b"\r")[0]
-            if digits.isdigit() and buffer.startswith(after, end := end + len(digits)):
-                end, length = end + len(after), int(digits)
-            else:
-                head = None
-        if head:
-            self.buffer, self.length, self._searched = buffer[end:], length, 0
-        elif not (head := self._new_head()):
+        if not (head := self._same_head() or self._new_head()):
             return None
-        self._left = self.length
-        self.ended = self.length == 0
-        if not self.length or head.compressed or head.status:
-            self._begin_body(head)
+        self._left, self._searched, self.ended = self.length, 0, False
+        if not head.has_body or (self._left is None and self._requests and not head.chunked):
+            self._left = 0
+        if self._left == 0:
+            self.ended = True
+        elif self._left is None:
+            self._begin_unsized(head)
+        if head.compressed and not self.ended:
+            self._inflater, self._is_empty = zlib.decompressobj(_GZIP_OR_ZLIB), True
         return head
 
-    def whole_body(self, limit_bytes: int) -> bytes:
-        """The body if it is plain and has all arrived, as a small one usually has. If not, nothing is taken."""
+    def small_body(self, limit_bytes: int) -> bytes:
+        """The body if it is small, plain, and has all arrived. If not, nothing is taken."""
         buffer, left = self.buffer, self._left
-        if not left or left > len(buffer) or left > limit_bytes or self._inflater:
+        if not left or left > len(buffer) or left > limit_bytes or left > _SMALL_BYTES or self._inflater:
             return b""
         self.buffer, self._left, self.ended = buffer[left:], 0, True
         return buffer[:left]
@@ -170,7 +174,8 @@ class Reader:
         inflater = self._inflater
         piece = (inflater and inflater.unconsumed_tail) or self._unframed(closed)
         self.ended = self._left == 0
-        if inflater:
+        self._is_empty &= not piece
+        if inflater and not self._is_empty:
             try:
                 piece = inflater.decompress(piece, _PIECE_BYTES)
             except zlib.error:
@@ -184,17 +189,30 @@ class Reader:
             raise Malformed("its body was cut short")
         return piece
 
+    def _same_head(self) -> Head | None:
+        buffer, end, length = self.buffer, len(self._before), None
+        if not self._last or not buffer.startswith(self._before):
+            return None
+        if after := self._after:
+            digits = buffer[end : end + _MAX_LENGTH_DIGITS].partition(b"\r")[0]
+            if not digits.isdigit() or not buffer.startswith(after, end := end + len(digits)):
+                return None
+            end, length = end + len(after), int(digits)
+        self.buffer, self.length = buffer[end:], length
+        return self._last
+
     def _new_head(self) -> Head | None:
         self.buffer = buffer = self.buffer.lstrip(b"\r\n")
         if not (found := _HEAD_END.search(buffer, self._searched, MAX_HEAD_BYTES)):
             if len(buffer) >= MAX_HEAD_BYTES:
                 raise Malformed(f"its headers have more than {MAX_HEAD_BYTES} bytes", 431)
-            # A TLS client would otherwise wait for ever.
-            if buffer and not buffer[:1].isalpha():
+            # A peer that speaks TLS or another protocol would otherwise wait for ever.
+            first, ended, _ = buffer.partition(b"\n")
+            if (first and not first[:1].isalpha()) or (ended and b"HTTP/" not in first):
                 raise Malformed("not valid HTTP")
             self._searched = max(0, len(buffer) - 2)
             return None
-        raw, self.buffer, self._searched = buffer[: found.end()], buffer[found.end() :], 0
+        raw, self.buffer = buffer[: found.end()], buffer[found.end() :]
         head, length = _parse_head(raw, request=self._requests)
         self._last, self._before, self._after, self.length = head, raw, b"", None
         if length is not None:
@@ -206,18 +224,14 @@ class Reader:
                 self._last = None
         return head
 
-    def _begin_body(self, head: Head) -> None:
-        bodiless = not self._requests and (head.status < 200 or head.status in (204, 304))
-        if bodiless or (self._requests and self._left is None and not head.chunked):
-            self._left, self.ended = 0, True
-        elif head.chunked:
-            self._chunks = self._chunks or (HttpRequestParser(chunks := _Chunks()), chunks)
-            self._chunks[1].ended = False
-            self._chunks[0].feed_data(_CHUNKED)
-        elif self._left is None:
-            self._chunks, self.reusable = None, False
-        if head.compressed and not self.ended:
-            self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+    def _begin_unsized(self, head: Head) -> None:
+        """Its chunks say where it ends, or else the connection's end does."""
+        self._chunks, self.reusable = None, head.chunked
+        if head.chunked:
+            parser = HttpRequestParser(chunks := _Chunks())
+            parser.set_dangerous_leniencies(lenient_spaces_after_chunk_size=not self._requests)
+            parser.feed_data(_CHUNKED)
+            self._chunks = parser, chunks
 
     def _unframed(self, closed: bool) -> bytes:
         buffer, left = self.buffer, self._left

@@ -94,7 +94,7 @@ async def read_reply(remote: Remote, response: Response, max_frame_bytes: int, *
     reply = Reply(status, headers=headers, session=session)
     if streams:
         reply.stream = EventStream(remote, response, max_frame_bytes)
-    elif body := response.whole_body(max_frame_bytes) or await _read_body(remote, response, max_frame_bytes):
+    elif body := response.small_body(max_frame_bytes) or await _read_body(remote, response, max_frame_bytes):
         try:
             reply.message = Message(frames.parse(body))
         except Refusal as refusal:
@@ -107,12 +107,12 @@ async def read_reply(remote: Remote, response: Response, max_frame_bytes: int, *
 @functools.lru_cache(maxsize=128)
 def _returned(head: Head) -> tuple[Sequence[tuple[str, str]], str | None, bool]:
     """The headers for the client, the session's id, and whether a stream follows."""
-    kept = tuple(item for item in head.headers.items() if _is_returned(item[0]))
+    kept = tuple(item for item in head.headers.items() if _is_returned(item[0]) and "\r" not in item[1])
     return kept, head.headers.get("Mcp-Session-Id"), is_stream(head)
 
 
 def is_stream(head: Head) -> bool:
-    return "text/event-stream" in head.headers.get("Content-Type", "").lower()
+    return head.has_body and "text/event-stream" in head.headers.get("Content-Type", "").lower()
 
 
 async def _read_body(remote: Remote, response: Response, limit: int) -> bytes:

@@ -40,19 +40,35 @@ class _Connection(Wire):
 
     async def ask(self, request: bytes) -> Head:
         reader = self.reader
+        if self.transport.is_closing():
+            raise NotSent(self._how_it_ended("at once"))
         try:
-            if not self.transport.is_closing():
-                self.transport.write(request)
+            self.transport.write(request)
             del request
             while not (head := reader.buffer and reader.head()) or head.status < 200:
                 if self.closed and not head:
-                    raise Malformed("it closed without an answer")
+                    raise Malformed(self._how_it_ended("without an answer"))
                 if not head:
                     await self.arrival()
         except BaseException:
             self.transport.abort()
             raise
         return head
+
+    async def secured(self, url: URL, tls: ssl.SSLContext) -> "_Connection":
+        inner, name = _Connection(), (url.raw_host or "").rstrip(".")
+        # uvloop's TLS transport drops what it still holds if the server closes while it is paused.
+        inner.tap = self.tap
+        try:
+            transport = await asyncio.get_running_loop().start_tls(self.transport, inner, tls, server_hostname=name)
+        except BaseException:
+            self.transport.abort()
+            raise
+        inner.connection_made(cast(asyncio.Transport, transport))
+        return inner
+
+    def _how_it_ended(self, when: str) -> str:
+        return f"it closed {when}" + (f": {self.failure}" if self.failure else "")
 
     def is_fit(self, now: float) -> bool:
         return now - self.idle_since < _IDLE_SECONDS and not self.reader.buffer and not self.transport.is_closing()
@@ -66,9 +82,9 @@ class Response(Struct):
     _client: "HttpClient"
     _origin: _Origin
 
-    def whole_body(self, limit_bytes: int) -> bytes:
-        """The body if it has all arrived, and otherwise nothing."""
-        if self._connection and (body := self._connection.reader.whole_body(limit_bytes)):
+    def small_body(self, limit_bytes: int) -> bytes:
+        """The body if it is small and has all arrived, and otherwise nothing."""
+        if self._connection and (body := self._connection.reader.small_body(limit_bytes)):
             self.close()
             return body
         return b""
@@ -111,11 +127,13 @@ class HttpClient:
         idle, now = self._idle.get(origin := (url.scheme, url.raw_authority)), time.monotonic()
         while idle and not idle[-1].is_fit(now):
             idle.pop().transport.abort()
-        if idle and body is None:
+        kept = idle.pop() if idle else None
+        if kept and body is None:
             # It runs nothing, so it may be repeated if the connection turns out to be stale.
             with suppress(Malformed):
-                return Response(await (connection := idle.pop()).ask(head), connection, self, origin)
-        connection = idle.pop() if idle and body is not None else await self._connect(url)
+                return Response(await kept.ask(head), kept, self, origin)
+            kept = None
+        connection = kept or await self._connect(url)
         return Response(await connection.ask(head + (body or b"")), connection, self, origin)
 
     def keep(self, origin: _Origin, connection: _Connection) -> None:
@@ -137,11 +155,12 @@ class HttpClient:
         self._sweep = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._drop_unfit) if self._idle else None
 
     async def _connect(self, url: URL) -> _Connection:
-        tls = (self._tls or _public_tls()) if url.scheme == "https" else None
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
-                proxy = proxy_for(url)
-                return await (_tunnel(URL(proxy), url, tls) if proxy and tls else _open(url, tls))
+                connection = await (_tunnel(URL(proxy), url) if (proxy := proxy_for(url)) else _open(url))
+                if url.scheme == "https":
+                    return await connection.secured(url, self._tls or _public_tls())
+                return connection
         except (OSError, ValueError, Malformed) as error:
             reason = str(error) or ("timed out" if isinstance(error, TimeoutError) else "it was closed")
             raise NotSent(f"cannot connect to {url.host_port_subcomponent}: {reason}") from None
@@ -158,30 +177,23 @@ def _public_tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-async def _open(url: URL, tls: ssl.SSLContext | None) -> _Connection:
+async def _open(url: URL) -> _Connection:
     if not url.raw_host:
         raise ValueError("the URL has no host")
     loop = asyncio.get_running_loop()
     addresses = await loop.getaddrinfo(url.raw_host, url.port, type=socket.SOCK_STREAM)
     connected = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS)
-    name = url.raw_host.rstrip(".") if tls else None
-    _, connection = await loop.create_connection(_Connection, sock=connected, ssl=tls, server_hostname=name)
+    return (await loop.create_connection(_Connection, sock=connected))[1]
+
+
+async def _tunnel(proxy: URL, url: URL) -> _Connection:
+    headers = {"Host": (target := f"{url.host_subcomponent}:{url.port}")}
+    if credentials := basic_credentials(proxy):
+        headers["Proxy-Authorization"] = credentials
+    request, connection = render_head(f"CONNECT {target} HTTP/1.1", headers.items(), None), await _open(proxy)
+    if proxy.scheme == "https":
+        connection = await connection.secured(proxy, _public_tls())
+    if (status := (await connection.ask(request)).status) >= 300:
+        connection.transport.abort()
+        raise ConnectionError(f"HTTPS_PROXY answered with HTTP {status}")
     return connection
-
-
-async def _tunnel(proxy: URL, url: URL, tls: ssl.SSLContext) -> _Connection:
-    outer = await _open(proxy, _public_tls() if proxy.scheme == "https" else None)
-    try:
-        headers = {"Host": (target := f"{url.host_subcomponent}:{url.port}")}
-        if credentials := basic_credentials(proxy):
-            headers["Proxy-Authorization"] = credentials
-        answer = await outer.ask(render_head(f"CONNECT {target} HTTP/1.1", headers.items(), None))
-        if answer.status >= 300:
-            raise ConnectionError(f"HTTPS_PROXY answered with HTTP {answer.status}")
-        inner, name = _Connection(), (url.raw_host or "").rstrip(".")
-        transport = await asyncio.get_running_loop().start_tls(outer.transport, inner, tls, server_hostname=name)
-    except BaseException:
-        outer.transport.abort()
-        raise
-    inner.connection_made(cast(asyncio.Transport, transport))
-    return inner
