@@ -5,7 +5,6 @@ import math
 import os
 import struct
 import time
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -109,7 +108,7 @@ class Draft:
         self._kind = kind
         self._change = "fact_current" if content.fact else "stored"
         labels = [content.topic * (content.topic != "general"), (content.subject or "") * (not content.fact)]
-        counts = Counter(terms("\n".join([content.text, *labels]), language))
+        counts = terms("\n".join([content.text, *labels]), language)
         self._length = counts.total()
         self._packed = b"".join(TERM.pack(term_hash(namespace, term), count) for term, count in counts.items())
         self._plain = msgspec.json.encode(content)

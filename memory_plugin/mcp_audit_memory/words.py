@@ -4,6 +4,7 @@ import functools
 import re
 import threading
 import unicodedata
+from collections import Counter, defaultdict
 
 import Stemmer
 
@@ -12,7 +13,7 @@ from mcp_audit_proxy.plugin import ProxyError
 # Scripts written without spaces: Thai, Lao, Myanmar, Khmer, kana, Han and Hangul.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 # The vowel signs of Indic scripts are marks, which `\w` leaves out.
-_LETTERS = f"(?:[^\\W_{_UNSPACED}]+|[\u0900-\u0963\u0966-\u0dff])+"
+_LETTERS = f"(?:[a-z]++|[^\\W_{_UNSPACED}]++|[\u0900-\u0963\u0966-\u0dff])++"
 _WORD = re.compile(f"([{_UNSPACED}]+)|({_LETTERS}(?:'{_LETTERS})?(?:\\+\\+|#(?!\\w))?)")
 # With the vowel points of Hebrew and Arabic.
 _ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u0610-\u061a\u064b-\u065f\u0670]")
@@ -49,10 +50,17 @@ def checked_language(language: str) -> None:
         raise ProxyError(f'"memory.language" cannot be "{language}"', f"choose from {', '.join(Stemmer.algorithms())}")
 
 
-def terms(text: str, language: str) -> list[str]:
-    found = words(text)
-    within = [inner[1] or inner[2] for word in found if not word.isalpha() and (inner := _WITHIN.fullmatch(word))]
-    return _stem(found + within, language)
+def terms(text: str, language: str) -> Counter[str]:
+    """No word spans a space, so what stands between two is read once, however often it comes."""
+    by_count = defaultdict(list)
+    for piece, count in Counter(text.split()).items():
+        by_count[count].append(piece)
+    counts: Counter[str] = Counter()
+    for count, pieces in by_count.items():
+        found = words(" ".join(pieces))
+        within = [inner[1] or inner[2] for word in found if not word.isalpha() and (inner := _WITHIN.fullmatch(word))]
+        counts.update(_stem(found + within, language) * count)
+    return counts
 
 
 def query_terms(query: str, language: str) -> list[dict[str, float]]:

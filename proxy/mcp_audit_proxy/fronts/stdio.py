@@ -9,6 +9,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain
 
 from mcp_audit_proxy.fronts.line import Line, Peer
 from mcp_audit_proxy.protocol import frames, splice
@@ -21,7 +22,8 @@ _CHUNK_BYTES = 1 << 16
 _MAX_UNWRITTEN_BYTES = 8 << 20
 
 
-def _lines(max_frame_bytes: int) -> Iterator[bytes | Overlong]:
+def _lines(max_frame_bytes: int) -> Iterator[list[bytes | Overlong]]:
+    """Those that have arrived together."""
     splitter = LineSplitter(max_frame_bytes)
     with suppress(OSError, AttributeError):
         # A parent may hand down a pipe that does not block.
@@ -29,19 +31,19 @@ def _lines(max_frame_bytes: int) -> Iterator[bytes | Overlong]:
             os.set_blocking(stream, True)
     with suppress(OSError):
         while chunk := os.read(0, _CHUNK_BYTES):
-            yield from splitter.feed(chunk)
-    yield from splitter.feed(b"\n")
+            yield splitter.feed(chunk)
+    yield splitter.feed(b"\n")
 
 
-def _write(frame: bytes) -> None:
-    rest = memoryview(splice.one_line(frame.strip()) + b"\n")
+def _write(*batch: bytes) -> None:
+    rest = memoryview(b"\n".join([*(splice.one_line(frame.strip()) for frame in batch), b""]))
     while rest:
         rest = rest[os.write(1, rest) :]
 
 
 def answer_with_failure(reason: str) -> None:
     """Give `reason` as the error of every request until stdin ends, since desktop clients hide stderr."""
-    for line in _lines(1 << 20):
+    for line in chain.from_iterable(_lines(1 << 20)):
         with suppress(Refusal):
             if isinstance(line, bytes) and (frame := frames.parse(line)).method and frame.id is not None:
                 _write(frames.error_frame(frame.raw_id, INTERNAL_ERROR, reason))
@@ -79,25 +81,29 @@ class StdioFront:
         self._outbox.put(frame)
 
     def _read_all(self) -> None:
-        for line in _lines(self._limit):
+        for lines in filter(None, _lines(self._limit)):
+            self._on_loop(self._receive, lines)
+        self._on_loop(self._input_ended.set)
+
+    def _receive(self, lines: list[bytes | Overlong]) -> None:
+        for line in lines:
             if not isinstance(line, Overlong):
                 if not line.isspace():
-                    self._on_loop(self.line.receive, line)
+                    self.line.receive(line)
             elif line.complete:
                 refusal = frames.too_large(self._limit)
                 refusal.raw_id = frames.outer_id(line.ends) or b"null"
-                self._on_loop(self.line.refuse, refusal, self._limit + 1)
-        self._on_loop(self._input_ended.set)
+                self.line.refuse(refusal, self._limit + 1)
 
     def _write_all(self) -> None:
         while True:
-            frame = self._outbox.get()
+            batch = [self._outbox.get(), *(self._outbox.get() for _ in range(self._outbox.qsize()))]
             try:
-                _write(frame)
+                _write(*batch)
             except OSError:
                 self._output_ended = True
                 self._on_loop(self._input_ended.set)
-            self._written_bytes += len(frame)
+            self._written_bytes += sum(map(len, batch))
 
     def _on_loop(self, callback: Callable[..., object], *arguments: object) -> None:
         with suppress(RuntimeError):

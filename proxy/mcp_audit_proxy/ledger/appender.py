@@ -99,7 +99,8 @@ class Appender:
         file, head, known = self._outside, self._head, self.checkpoint
         outside = None if not file else file.read() if file.changed() else file.known
         rows = await reader.fetch(_HEAD_AND_TAIL, head.tree.size, _MAX_FOLLOW if head.checkpoint else 0)
-        stored = proofs.open_head([note for idx, note in rows if idx < 0], self._keys)
+        notes = [note for idx, note in rows if idx < 0]
+        stored = known if known and notes == [known.note] else proofs.open_head(notes, self._keys)
         if known and known.key.origin != stored.key.origin:
             raise Tampered("the store was restored while this process ran", hint="restart it")
         if any(earlier and self._keys.age(earlier) < self._keys.age(stored) for earlier in (known, outside)):
