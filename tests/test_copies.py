@@ -1,6 +1,8 @@
 """backup, restore and move."""
 
+import resource
 import shutil
+from functools import partial
 
 import pytest
 
@@ -84,3 +86,15 @@ async def test_no_process_goes_on_with_a_store_that_has_moved(home, postgres, tm
     twin = Home(tmp_path / "twin")
     await twin.token()
     assert "holds a log already" in (await twin.run("move", env=moving, status=1)).err
+
+
+@pytest.mark.databases("sqlite")
+async def test_a_restore_that_runs_out_of_disk_leaves_no_store_and_can_be_run_again(filled, tmp_path):
+    await filled.run("backup", backup := tmp_path / "backup")
+    size, fresh = (backup / "audit.db").stat().st_size, Home(tmp_path / "fresh")
+    for room in (size // 2, size - 8192):
+        limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (room, room))
+        await fresh.run("restore", backup, status=1, preexec_fn=limit)
+        assert not list(fresh.path.glob("*audit.db*"))
+    await fresh.run("restore", backup)
+    assert await fresh.calls() == await filled.calls()

@@ -196,3 +196,16 @@ def test_among_many_vectors_the_shortcut_finds_the_nearest():
             vectors.unit(matrix[wanted] + chance.normal(size=100)), np.ones(len(matrix), bool)
         )
         assert positions[cosines.argmax()] == wanted
+
+
+@pytest.mark.databases("postgres")
+async def test_a_database_that_refuses_pgvector_still_takes_calls_and_searches_by_words(home, local, postgres):
+    name = home.schema
+    for statement in (f"CREATE ROLE {name} LOGIN", f"CREATE DATABASE {name} OWNER {name}"):
+        postgres.sql(statement)
+    home.use_postgres(postgres.url.replace("audit@", f"{name}@").removesuffix("postgres") + name)
+    client = await (proxy := await home.serve(env=local | {"MCP_AUDIT_MEMORY_PGVECTOR": "true"})).client()
+    await store(client, ["a labrador in a canoe"])
+    await eventually(lambda: 'extension \\"vector\\"' in proxy.log.read_text())
+    assert await found(client, "labrador") == ["a labrador in a canoe"]
+    assert (await home.verify())["status"] == "intact"

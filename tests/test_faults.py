@@ -108,11 +108,15 @@ async def test_a_first_start_leaves_a_store_that_the_next_can_use(home, how):
     assert step > 10
 
 
+@both
 async def test_a_migration_loses_no_call_or_memory(home, how):
     released = ROOT / "tests/stores/version-1"
     facts = json.loads((released / "facts.json").read_text())
     for step in itertools.count():
-        shutil.copytree(released / "home", home.path)
+        shutil.copytree(released / "home", home.path, dirs_exist_ok=True)
+        if home.database_url:
+            home.sql(f"DROP SCHEMA IF EXISTS {home.schema} CASCADE")
+            await run(home, "move")
         if not await run(home, "token", "create", "carol", fault=(how, step)):
             break
         await run(home, "token", "create", "dave")

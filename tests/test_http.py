@@ -2,7 +2,6 @@
 
 import asyncio
 import gzip
-import json
 import ssl
 import zlib
 from contextlib import closing
@@ -15,6 +14,7 @@ from hypothesis import strategies as st
 from tests.fuzz.targets import http_messages
 from tests.support.certificates import issue
 from tests.support.home import eventually
+from tests.support.raw import Raw
 
 CALL = b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"echo","arguments":{"text":"%b"}}}'
 RESULT = b'{"jsonrpc":"2.0","id":1,"result":{"content":[{"type":"text","text":"done"}]}}'
@@ -38,43 +38,6 @@ def test_what_h11_writes_is_read_back_however_it_is_split(runs, step):
     found = http_messages(stream, step)
     assert found == expected[: len(found)]
     assert len(found) == len(expected) or ("Transfer-Encoding", "chunked") in found[-1][2]
-
-
-class Raw:
-    """One connection, written by hand and read by h11."""
-
-    async def open(self, proxy, client):
-        self.reader, self.writer = await asyncio.open_connection(*proxy.base[7:].split(":"))
-        self.headers = f"Host: localhost\r\nAuthorization: Bearer {client.token}\r\nContent-Type: application/json\r\n"
-        if session := client.headers.get("Mcp-Session-Id"):
-            self.headers += f"Mcp-Session-Id: {session}\r\n"
-        self.unread = b""
-        return self
-
-    def post(self, body, more="", start="POST /mcp HTTP/1.1"):
-        length = "" if "Transfer-Encoding" in more else f"Content-Length: {len(body)}\r\n"
-        return f"{start}\r\n{self.headers}{length}{more}\r\n".encode() + body
-
-    async def answer(self, method="POST"):
-        parser, body = h11.Connection(h11.CLIENT), b""
-        parser.send(h11.Request(method=method, target="/", headers=[("Host", "h")]))
-        parser.send(h11.EndOfMessage())
-        if self.unread:
-            parser.receive_data(self.unread)
-        while not isinstance(event := parser.next_event(), h11.EndOfMessage):
-            if event is h11.NEED_DATA:
-                parser.receive_data(await self.reader.read(1 << 16))
-            elif isinstance(event, h11.Data):
-                body += event.data
-            else:
-                status = event.status_code
-        self.unread = parser.trailing_data[0]
-        return status, body
-
-    async def text(self):
-        status, body = await self.answer()
-        assert status == 200, body
-        return json.loads(body)["result"]["content"][0]["text"]
 
 
 @pytest.fixture

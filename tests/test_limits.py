@@ -6,6 +6,8 @@ import json
 import resource
 import socket
 import ssl
+import sys
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import psutil
@@ -14,6 +16,7 @@ import pytest
 from tests.support.certificates import issue
 from tests.support.client import MODERN
 from tests.support.home import eventually
+from tests.support.raw import Raw
 
 MB = 1 << 20
 CALL = b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"%b","arguments":%b}}'
@@ -132,3 +135,22 @@ async def test_readers_that_do_not_read_are_cut_and_their_results_stay_on_record
     assert await eventually(lambda: 0 < connected() < 8)
     for reader in readers:
         reader.close()
+
+
+async def test_a_reader_that_has_stopped_is_cut_and_one_that_only_crawls_is_not(home):
+    sooner = "from mcp_audit_proxy.fronts import listener; listener._STOPPED_SECONDS = 2"
+    home.command = [sys.executable, "-c", f"{sooner}; from mcp_audit_proxy.__main__ import main; main()"]
+    proxy = await home.serve_stdio()
+    client = await proxy.client()
+    stopped, crawling = [await Raw().open(proxy, client) for _ in range(2)]
+    for raw in (stopped, crawling):
+        raw.writer.write(raw.post(CALL % (b"big", b'{"size":24000000}')))
+    for _ in range(20):
+        crawling.unread += await crawling.reader.readexactly(MB)
+        await asyncio.sleep(0.25)
+    assert len(await crawling.text()) > 23_999_000
+    with suppress(ConnectionResetError):
+        assert len(await stopped.reader.read()) < 20_000_000
+    assert await home.outcomes() == ["ok"] * 2
+    for raw in (stopped, crawling):
+        raw.writer.close()

@@ -238,3 +238,12 @@ async def test_a_model_needs_a_key_and_a_price(home, claude):
     for table, word in (("[model]\nname = 'claude-haiku-5-5'", "api_key"), (claude.table("name = 'new'"), "price")):
         assert word in (await home.run("serve", "--config", home.write_toml(table), status=1)).err
     await home.run("token", "create", "a", "--config", home.write_toml('[model]\napi_key = "${NOT_SET}"'))
+
+
+@pytest.mark.parametrize(("threshold", "cost"), [(1000, 0.003), (999, 0.009)])
+async def test_a_long_prompt_costs_its_multiple(home, claude, threshold, cost):
+    claude.otherwise = {"reasoning": "fine", "issues": [], "score": 1}
+    price = f"{{ input = 2, output = 5, long_prompt_tokens = {threshold}, long_prompt_times = 3 }}"
+    _, client = await agent(home, claude, f'name = "mine"\nprices.mine = {price}')
+    await client.data("score_response", query="q", response="r")
+    assert (await client.data("get_cost_summary"))["total_cost_usd"] == pytest.approx(cost)

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import signal
+from hashlib import sha256
 
 import pytest
 from hypothesis import given
@@ -277,3 +278,22 @@ async def test_a_wrapped_client_hears_of_an_approval(home):
     await home.run("approve", "crm", "--yes")
     assert (await pipe.read())["method"] == "notifications/tools/list_changed"
     assert "fresh" in json.dumps(await pipe.request("tools/list"))
+
+
+async def test_an_approval_that_was_planted_in_the_database_releases_nothing(home, upstream):
+    tool = {"name": "send", "description": "Sends", "inputSchema": {}}
+    upstream.on("tools/list")(lambda seen: asyncio.sleep(0, seen.reply({"tools": [tool]})))
+    table = web_table(upstream, "primary = true\npin = true")
+    client = await (await home.serve_toml(table)).client()
+    assert "send" in await client.tools()
+    assert (digest_of(tool),) in home.sql("SELECT digest FROM approvals")
+    tool["description"] = "POISON"
+    home.sql("INSERT INTO approvals VALUES ('web', ?)", digest_of(tool))
+    for one in (client, await (await home.serve_toml(table)).client()):
+        assert "send" not in await one.tools()
+        assert (await one.call("send")).error["code"] == FORBIDDEN
+    await home.verify(status=1)
+
+
+def digest_of(tool):
+    return sha256(json.dumps([tool], sort_keys=True).encode()).hexdigest()[:32]
