@@ -37,7 +37,8 @@ def checked(answer: bytes, request_id: int) -> dict:
 
 
 class Client:
-    def __init__(self, port: int, token: str = "", *, modern: bool = False) -> None:
+    def __init__(self, port: int, token: str = "", *, modern: bool = False, traced: bool = False) -> None:
+        self._traced = traced
         self._port = port
         self._modern = modern
         self._next_id = 0
@@ -83,10 +84,12 @@ class Client:
 
     async def request(self, method: str, params: dict) -> dict:
         self._next_id += 1
-        extra = b""
+        extra = (
+            b"traceparent: 00-%032x-%016x-01\r\n" % (random.getrandbits(128), self._next_id) if self._traced else b""
+        )
         if self._modern:
             params["_meta"] = MODERN_META
-            extra = f"Mcp-Method: {method}\r\n".encode()
+            extra += f"Mcp-Method: {method}\r\n".encode()
             extra += f"Mcp-Name: {params['name']}\r\n".encode() if "name" in params else b""
         body = await self._post({"jsonrpc": "2.0", "id": self._next_id, "method": method, "params": params}, extra)
         return checked(body if body.startswith(b"{") else body.rpartition(b"data: ")[2], self._next_id)

@@ -29,9 +29,9 @@ async def medians(lanes: dict, seconds: float) -> dict:
     }
 
 
-async def compare(running: dict, clients: int, size: int, seconds: float, *, modern: bool = False) -> dict:
+async def compare(running: dict, clients: int, size: int, seconds: float, **habits: bool) -> dict:
     opened = {
-        name: [await Client(subject.port, subject.token, modern=modern).open() for _ in range(clients)]
+        name: [await Client(subject.port, subject.token, **habits).open() for _ in range(clients)]
         for name, subject in running.items()
     }
     got = await medians({name: (some, echo(size)) for name, some in opened.items()}, seconds)
@@ -44,18 +44,19 @@ async def against(title: str, starters: dict, target: list[str], peer: str, seco
     with ExitStack() as stack:
         running = {name: stack.enter_context(start(target)) for name, start in starters.items()}
 
-        async def column(figure: int, clients: int, size: int, length: float, modern: bool = False) -> dict:
+        async def column(figure: int, clients: int, size: int, length: float, **habits: bool) -> dict:
             # Those that are far behind are measured in the plainer shapes only.
             able = {
-                name: one for name, one in running.items() if (size < 1e6 and not modern) or name in (OURS, NPM, BARE)
+                name: one for name, one in running.items() if (size < 1e6 and not habits) or name in (OURS, NPM, BARE)
             }
-            got = await compare(able, clients, size, length, modern=modern)
+            got = await compare(able, clients, size, length, **habits)
             return {name: figures[figure] for name, figures in got.items()}
 
         rows = {SMALL: await column(0, 32, 200, seconds)}
         resident = {name: one.resident_mb() for name, one in running.items()}
         rows |= {
             "The same, modern era": await column(0, 32, 200, seconds / 2, modern=True),
+            "The same, with headers that differ on each call": await column(0, 32, 200, seconds / 2, traced=True),
             "Calls/s: 50 kB, 32 clients": await column(0, 32, 50_000, seconds / 2),
             "Calls/s: 5 MB, 4 clients": await column(0, 4, 5_000_000, seconds / 2),
             "Median ms, one client": await column(1, 1, 200, seconds / 4),
