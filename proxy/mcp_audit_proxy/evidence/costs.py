@@ -39,16 +39,10 @@ async def cost_summary(log: Log, namespace: Namespace, wanted: CallFilter) -> di
     fetch = log.database.fetch
     where, params, start = await conditions(log, wanted, await indexed_size(log))
     called, params = f"FROM calls c WHERE c.idx >= ? {where} AND c.tool IS NOT NULL", [start, *params]
-    spent = "FROM model_calls WHERE ns = ? AND at >= ? AND at < ?" + " AND session = ?" * bool(wanted.session)
-    spent_params = [namespace.id, wanted.since_us or 0, 1 << 62 if wanted.until_us is None else wanted.until_us]
-    spent_params += [namespace.blind(wanted.session)] if wanted.session else []
-    by_session = "SELECT COALESCE(session, ''), %s GROUP BY session ORDER BY 2 DESC LIMIT %d"
-    made = {
-        s: r
-        for s, *r in await fetch(by_session % (f"max(idx), min(idx), count(*) {called}", MAX_SESSIONS + 1), *params)
-    }
-    query = f"SELECT COALESCE(session, ''), max(idx), {_SUMS} {spent} GROUP BY session"
-    used = {session: rest for session, *rest in await fetch(query, *spent_params)}
+    query = f"""SELECT COALESCE(session, ''), max(idx), min(idx), count(*) {called}
+                GROUP BY session ORDER BY 2 DESC LIMIT {MAX_SESSIONS + 1}"""
+    made = {session: rest for session, *rest in await fetch(query, *params)}
+    used = await _usage_by_session(log, namespace, wanted)
     newest = sorted(made.keys() | used.keys(), key=lambda session: -(made.get(session) or used[session])[0])
     shown = newest[:MAX_SESSIONS]
     query = f"""SELECT COALESCE(session, ''), max(idx) {called} AND COALESCE(session, '') {{one_of}}
@@ -72,6 +66,15 @@ async def cost_summary(log: Log, namespace: Namespace, wanted: CallFilter) -> di
     [(total,)] = await fetch(f"SELECT count(*) {called}", *params)
     totals = {"total_cost_usd": sum(row[3] for row in used.values()) / NANO, "total_tool_calls": total}
     return {"sessions": sessions, **totals, "has_more": len(newest) > MAX_SESSIONS}
+
+
+async def _usage_by_session(log: Log, namespace: Namespace, wanted: CallFilter) -> dict[str, list[int]]:
+    """For each, the index of its last use of the model, and its sums."""
+    where = "ns = ? AND at >= ? AND at < ?" + " AND session = ?" * bool(wanted.session)
+    params = [namespace.id, wanted.since_us or 0, 1 << 62 if wanted.until_us is None else wanted.until_us]
+    params += [namespace.blind(wanted.session)] if wanted.session else []
+    query = f"SELECT COALESCE(session, ''), max(idx), {_SUMS} FROM model_calls WHERE {where} GROUP BY session"
+    return {session: rest for session, *rest in await log.database.fetch(query, *params)}
 
 
 async def _label_at(log: Log, idx: int) -> str | None:

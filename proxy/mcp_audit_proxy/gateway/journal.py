@@ -250,12 +250,13 @@ class Journal:
     def _write(
         self, namespace: Namespace, kind: str, fields: bytes, context: bytes, raw: bytes, opens: Call | None = None
     ) -> Awaitable[None]:
+        """The record is written even if its caller is cancelled. `opens` is the call whose request it is."""
         record = Record(namespace, kind, fields, context, raw)
         if len(raw) < _LARGE_BYTES:
             self._has_small = True
             return self._ledger.append(record)
-        # As with a small one, it is written even if its caller is cancelled.
-        self._large.add(writing := asyncio.create_task(self._write_large(record)))
+        writing = asyncio.create_task(self._write_large(record))
+        self._large.add(writing)
         writing.add_done_callback(self._large.discard)
         if opens:
             opens.requested = writing

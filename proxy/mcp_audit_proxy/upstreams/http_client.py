@@ -1,6 +1,6 @@
 """HTTP/1.1 requests to an upstream, on connections that are kept for the next.
 
-aiohttp's client takes as long over one request as the rest of a call does, audit included.
+aiohttp's client would take almost as long over the request as the rest of a call does, audit included.
 """
 
 import asyncio
