@@ -126,6 +126,18 @@ def test_masked_json_is_still_json(value):
     assert type(json.loads(mask(json.dumps({"a": value})))) is dict
 
 
+@given(
+    st.permutations(["subject", "predicate", "value", "current"]), st.text('"\\{}[]:, \n', max_size=6), st.booleans()
+)
+def test_a_facts_value_is_masked_in_any_order_and_inside_a_string(order, odd, number):
+    secret = 97531 if number else f"{odd}97531{odd}"
+    members = {"subject": odd, "predicate": "wifi password", "value": secret, "current": [1.5, secret]}
+    both = [{name: members[name] for name in order}, {"predicate": "city", "value": "Bern"}]
+    shown = json.loads(mask(json.dumps({"note": odd, "text": json.dumps(both), "data": both})))
+    hidden = both[0] | {"value": "[masked]", "current": "[masked]"}
+    assert shown["data"] == json.loads(shown["text"]) == [hidden, both[1]]
+
+
 @pytest.mark.databases("sqlite", "postgres")
 async def test_a_callers_text_cannot_act_on_the_terminal(home):
     client = await (await home.serve_stdio()).client("a\x1b[2Jb")

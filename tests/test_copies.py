@@ -35,8 +35,9 @@ async def test_a_backup_taken_under_load_verifies_and_restores(home, upstream, t
     fresh = Home(tmp_path / "new machine", home.database_url)
     fresh.processes, fresh.clients = home.processes, home.clients
     await fresh.run("restore", backup.path)
-    for command in (("serve", "--port", "0"), ("token", "create", "early")):
+    for command in (("serve", "--port", "0"), ("token", "create", "early"), ("key", "rotate")):
         assert "`mcp-audit-proxy recover`" in (await fresh.run(*command, status=1)).err
+    assert "`recover`" in (await fresh.run("status")).out
     assert (await fresh.run("checkpoint")).out == (await backup.run("checkpoint")).out
     assert "No checkpoint shows" in (await fresh.run("recover", "--yes")).out
     again = await (await fresh.serve()).client(token=client.token)

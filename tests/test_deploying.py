@@ -33,7 +33,9 @@ async def test_a_declared_token_is_made_once_replaced_by_its_successor_and_never
 
     by_hand = await home.token("ci")
     assert await accepted(SECRET) == await accepted(SECRET) == [True, False, True]
-    assert (await (await home.serve()).bare_client(SECRET, modern=True).request("tools/list")).status == 401
+    without = await home.serve()
+    assert (await without.bare_client(SECRET, modern=True).request("tools/list")).status == 401
+    assert "no longer declare it" in without.log.read_text()
     running = await home.serve_toml(f'[[tokens]]\nnamespace = "ci"\nsecret = "{SECRET}"')
     wider = home.write_toml(f'[[tokens]]\nnamespace = "ci"\nsecret = "{SECRET}"\nscopes = ["admin"]')
     assert "new secret" in (await home.run("serve", "--port", "0", "--config", wider, status=1)).err

@@ -273,7 +273,7 @@ def _describe(written: Written, *, briefly: bool = False) -> dict[str, Any]:
             -MAX_PAGE:
         ]
     return brief | {
-        # Ahead of the values, so that the console can tell whether to mask them.
+        # Beside the values, so that the console can tell whether to mask them.
         "predicate": after[-1].predicate if after else None,
         "current": [event.value for event in shown][-MAX_PAGE:],
         "retired": [event.value for key, event in held(before).items() if key not in now][-MAX_PAGE:],

@@ -2,12 +2,13 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import structlog
 from msgspec import structs
 
+from mcp_audit_proxy.access.declared import is_withdrawn
 from mcp_audit_proxy.access.identity import Identity, Standing
 from mcp_audit_proxy.access.limits import Limiter
 from mcp_audit_proxy.access.tokens import TOKEN_PREFIX, find_token, is_as_recorded, token_hash
@@ -35,9 +36,9 @@ _NEW_USERS = Limit(rate="5000/h")
 
 
 class Authenticator:
-    def __init__(self, log: Log, federation: "Federation | None", declared: Iterable[DeclaredToken]) -> None:
+    def __init__(self, log: Log, federation: "Federation | None", declared: Sequence[DeclaredToken]) -> None:
         self._log = log
-        self._declared = {(one.namespace, one.name or one.namespace) for one in declared}
+        self._declared = declared
         self._federation = federation
         self._known: dict[str, Identity] = {}
         self._delegated: OrderedDict[tuple[Identity, str], Identity] = OrderedDict()
@@ -90,10 +91,7 @@ class Authenticator:
             # One of ours, however mistyped, is never shown to anyone else.
             ours = secret.startswith(TOKEN_PREFIX)
             return await self._federation.identify(secret) if self._federation and not ours else None
-        if token.revoked_us is not None:
-            return None
-        # By name, so that a replica which is yet to be restarted takes the secret that has replaced its own.
-        if token.terms.declared and (token.namespace.name, token.name) not in self._declared:
+        if token.revoked_us is not None or is_withdrawn(token, self._declared):
             return None
         if secret not in self._known and not await is_as_recorded(self._log, token, hashed):
             logger.error(

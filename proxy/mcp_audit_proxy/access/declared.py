@@ -37,6 +37,12 @@ async def declare_tokens(log: Log, declared: Iterable[DeclaredToken]) -> None:
                 await revoke_token(log, other.id, _ACTOR)
 
 
+def is_withdrawn(token: Token, declared: Iterable[DeclaredToken]) -> bool:
+    """By name, so that a replica which is yet to be restarted takes the secret that has replaced its own."""
+    named = (token.namespace.name, token.name)
+    return token.terms.declared and all((one.namespace, one.name or one.namespace) != named for one in declared)
+
+
 async def _make(log: Log, one: DeclaredToken, name: str, hashed: str, terms: Terms) -> Token | None:
     """An erasure takes a token's row, and leaves its hash in the log."""
     if not await log.vouched("token", None, hash=hashed):

@@ -8,7 +8,8 @@ import click
 import structlog
 
 from mcp_audit_proxy import app
-from mcp_audit_proxy.access.tokens import list_tokens
+from mcp_audit_proxy.access.declared import is_withdrawn
+from mcp_audit_proxy.access.tokens import Token, list_tokens
 from mcp_audit_proxy.cli.common import actor, configure, run, settle_in, stop_requested
 from mcp_audit_proxy.cli.target import take_target, target_options
 from mcp_audit_proxy.errors import ProxyError
@@ -45,6 +46,15 @@ def serve(**flags: Any) -> None:
     run(_serve(partial(configure, target=("main", target) if target else None, upstreams=True, **flags)))
 
 
+def _warn_of_tokens(settings: Settings, tokens: list[Token]) -> None:
+    active = [token for token in tokens if token.state == "active"]
+    withdrawn = [token for token in active if is_withdrawn(token, settings.tokens)]
+    for token in withdrawn:
+        log.warning("a token is refused, since the settings no longer declare it", name=token.name, token=token.id)
+    if len(active) == len(withdrawn) and not (settings.oidc or settings.github):
+        log.warning("no client can connect yet; run `mcp-audit-proxy token create NAMESPACE`")
+
+
 async def _serve(load: Callable[[], Settings]) -> None:
     settings, stop, reloads = load(), stop_requested(), Tasks()
     # Until the proxy is up there is nothing to reload, and the default action would end it.
@@ -52,9 +62,7 @@ async def _serve(load: Callable[[], Settings]) -> None:
     async with app.serving(settings, actor()) as server:
         _on_hangup(lambda: reloads.spawn(_reload(server, load)))
         _print_urls(server)
-        issued = settings.oidc or settings.github
-        if not issued and not any(token.state == "active" for token in await list_tokens(server.log)):
-            log.warning("no client can connect yet; run `mcp-audit-proxy token create NAMESPACE`")
+        _warn_of_tokens(settings, await list_tokens(server.log))
         log.info("ready", home=str(settings.home), origin=server.log.keys.verifiers[-1].origin)
         settle_in()
         await stop.wait()

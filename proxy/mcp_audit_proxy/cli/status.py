@@ -29,6 +29,7 @@ def status(as_json: bool) -> None:
         ("database", f"PostgreSQL, schema {settings.database_schema}" if settings.database_url else None),
         ("key", found.key),
         ("records", f"{found.records:,}"),
+        ("restored", "nothing is recorded until you run `recover`" if found.awaits_recovery else None),
         ("outside checkpoint", outside),
         *(("anchor", _lag(one)) for one in found.anchors),
         ("legal holds", found.holds or None),

@@ -31,19 +31,28 @@ _PATTERNS = [
 ]
 
 
-def _fact_pattern(quote: str, inside: str) -> re.Pattern[str]:
-    """The values of a fact whose predicate names a credential."""
-    text = f"{quote}(?:{inside})*+(?:{quote})?+"
-    named = rf'{quote}predicate{quote}\s*:\s*{quote}\w{{0,64}}?{_NAME}{quote}(?:,\s*"single":\s*\w++)?'
-    values = rf"\s*,\s*{quote}(?:value|current|retired){quote}\s*:\s*(?:{text}|\[(?:{text}|[\s,\d]++)*+\])"
-    return re.compile(f"(?i)({named})((?:{values})++)")
+class _Facts:
+    """Masks the values of a fact whose predicate names a credential, in whatever order its members come."""
+
+    def __init__(self, quote: str, inside: str) -> None:
+        text = f"{quote}(?:{inside})*+(?:{quote})?+"
+        value = rf'{text}|-?\d[\d.eE+-]*+|\[(?:{text}|[^\[\]"\\]++)++\]'
+        self._masked = f"{quote}{MASK}{quote}".replace("\\\\", "\\")
+        self._named = re.compile(rf"(?i){quote}predicate{quote}\s*:\s*{quote}[\w .:-]{{0,64}}?{_NAME}{quote}")
+        self._between_braces = re.compile(rf'(?:{text}|[^{{}}"\\]++|\\[^"])++')
+        self._part = re.compile(rf'({quote}(?:value|current|retired){quote}\s*:\s*)(?:{value})|{text}|\\[^"]')
+
+    def mask(self, text: str) -> str:
+        return self._between_braces.sub(self._members, text) if self._named.search(text) else text
+
+    def _members(self, members: re.Match[str]) -> str:
+        if not self._named.search(members[0]):
+            return members[0]
+        return self._part.sub(lambda part: part[1] + self._masked if part[1] else part[0], members[0])
 
 
 # In JSON, and in JSON that is inside a string.
-_FACTS = {
-    _fact_pattern(quote, inside): re.compile(rf"({quote}\w++{quote}\s*:)|({quote})(?:{inside})*+(?:{quote})?")
-    for quote, inside in (('"', r'[^"\\]++|\\.'), (r'\\"', r'[^"\\]++|\\\\(?:\\.|[^"\\])'))
-}
+_FACTS = [_Facts('"', r'[^"\\]++|\\.'), _Facts(r'\\"', r'[^"\\]++|\\\\(?:\\.|[^"\\])')]
 _QUOTED = re.compile(rf'(?i)({_NAME}(?:=|: )")(?:[^"\\\n]++|\\.?)++')
 _NUMBER = re.compile(r'(?i)((?:pass(?:word|wd|code)|secret)"\s*:\s*)\d++(?=\s*[,}])')
 
@@ -64,14 +73,10 @@ def mask_name(text: str) -> str:
     return mask(text)
 
 
-def _mask_values(strings: re.Pattern[str], fact: re.Match[str]) -> str:
-    return fact[1] + strings.sub(lambda found: found[1] or f"{found[2]}{MASK}{found[2]}", fact[2])
-
-
 def mask(text: str) -> str:
     """JSON text stays JSON text."""
-    for pattern, strings in _FACTS.items():
-        text = pattern.sub(functools.partial(_mask_values, strings), text)
+    for facts in _FACTS:
+        text = facts.mask(text)
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{MASK}", text)
     return _NUMBER.sub(rf'\1"{MASK}"', text)

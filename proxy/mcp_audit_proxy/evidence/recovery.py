@@ -46,7 +46,7 @@ async def record_gap(folder: Folder, lost: Sequence[Checkpoint], context: Mappin
 
 
 async def allow_writing(folder: Folder) -> None:
-    if RESTORED in await folder.database.tables():
+    if await folder.awaits_recovery():
         async with folder.database.transaction() as writer:
             await writer.run([(f"DROP TABLE {RESTORED}", ())])
 

@@ -9,7 +9,7 @@ from mcp_audit_proxy.errors import ProxyError
 from mcp_audit_proxy.gateway.orphans import living_writers
 from mcp_audit_proxy.ledger import proofs
 from mcp_audit_proxy.ledger.checkpoint import VerifierKey
-from mcp_audit_proxy.ledger.folder import Folder
+from mcp_audit_proxy.ledger.folder import Folder, NotRecovered
 from mcp_audit_proxy.ledger.keys import add_keys
 from mcp_audit_proxy.ledger.namespaces import load_system
 from mcp_audit_proxy.ledger.succession import hand_over
@@ -20,6 +20,8 @@ _WAIT_SECONDS = 4
 
 async def prepare_rotation(folder: Folder) -> VerifierKey:
     """Add the next keys to the folder, unless they are there."""
+    if await folder.awaits_recovery():
+        raise NotRecovered
     keys = folder.keys
     head = await proofs.sound_checkpoint(folder.database, keys, folder.outside)
     if not keys.age(head) or keys.verifiers[-1].origin != head.key.origin:

@@ -31,6 +31,7 @@ class Status:
     holds: int
     incidents: dict[str, int]
     retention_trouble: str | None
+    awaits_recovery: bool
 
 
 @dataclass(frozen=True)
@@ -80,4 +81,5 @@ async def status(log: Log, anchors: Iterable[str] = ()) -> Status:
         holds=len(await list_holds(log)),
         incidents=dict(Counter(event.state for event in await list_events(log, None) if event.state)),
         retention_trouble=troubles.get("retention"),
+        awaits_recovery=await log.awaits_recovery(),
     )

@@ -27,6 +27,11 @@ class NoLog(ProxyError):
     pass
 
 
+class NotRecovered(StoreError):
+    def __init__(self) -> None:
+        super().__init__("the store was restored, and may have been longer", "run `mcp-audit-proxy recover`")
+
+
 @dataclass(frozen=True)
 class Folder:
     """A store as it was found, with nothing in it trusted or changed."""
@@ -34,6 +39,9 @@ class Folder:
     database: Database
     keys: Keys
     outside: CheckpointFile
+
+    async def awaits_recovery(self) -> bool:
+        return RESTORED in await self.database.tables()
 
 
 async def open_database(settings: Settings) -> Database:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from mcp_audit_proxy.errors import StoreError
 from mcp_audit_proxy.ledger.board import Board
 from mcp_audit_proxy.ledger.cipher import Namespace
-from mcp_audit_proxy.ledger.folder import RESTORED, Folder, open_folder
+from mcp_audit_proxy.ledger.folder import Folder, NotRecovered, open_folder
 from mcp_audit_proxy.ledger.group import Change
 from mcp_audit_proxy.ledger.namespaces import Namespaces, load_system
 from mcp_audit_proxy.ledger.record import Payload, Record, erased_by, members, open_payload
@@ -48,8 +47,8 @@ async def open_log(
         system = await load_system(database, keys)
         ledger = Ledger(database, keys, system, outside, settings)
         stack.push_async_callback(ledger.close)
-        if RESTORED in await database.tables():
-            ledger.stop(StoreError("the store was restored, and may have been longer", "run `mcp-audit-proxy recover`"))
+        if await folder.awaits_recovery():
+            ledger.stop(NotRecovered())
         if board := Board(database.board, system) if database.board else None:
             stack.push_async_callback(board.close)
         log = Log(database, keys, outside, Namespaces(database, keys, system), ledger, board)
