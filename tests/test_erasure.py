@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from base64 import b64decode
 from contextlib import closing
 
@@ -22,7 +23,8 @@ async def readable(home):
     """All that an export with payloads gives away."""
     lines = (await home.run("export", "--payloads")).objects()
     text = b"".join(b64decode(line.get("payload", "")) + line.get("leaf", "").encode() for line in lines)
-    return (json.dumps(lines[0]) + text.decode()).lower()
+    # A key in base64 can spell a short name by chance.
+    return re.sub(r"\+[0-9a-f]{8}\+[\w+/]{44}", "", json.dumps(lines[0]) + text.decode()).lower()
 
 
 def ciphertexts(home):
@@ -131,7 +133,7 @@ async def test_other_peoples_facts_stay_and_no_older_value_comes_back(home, tmp_
     held = (await client.data("recall_facts"))["facts"]
     assert [one["value"] for one in held] == ["Dan", "Bob", "Carl"]
     left = await readable(home)
-    assert ("friday" in left, "%5aoe" in left, "zoe" in left.replace("zoe_", "")) == (True, False, False)
+    assert ("friday" in left, re.findall(".{0,200}(?:%5aoe|zoe(?!_)).{0,80}", left)) == (True, [])
     await home.run("export", "--payloads", "-o", tmp_path / "export")
     replayed = await home.run(
         "memory", "replay", tmp_path / "export", "--json", "--key", (await home.run("key", "show")).out

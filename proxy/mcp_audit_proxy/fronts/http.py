@@ -166,7 +166,8 @@ class HttpFront:
             passing = self._pass_on(request, knock, body, sink, refusal)
             answer = await passing if passing else self._not_found()
         finally:
-            connection.sink = None
+            # The connection's next request may be another tenant's, by way of an ingress.
+            connection.sink, sink.gone = None, True
             if sink.room:
                 sink.room.shrink_to(0)
         if answer and answer.lacking:
