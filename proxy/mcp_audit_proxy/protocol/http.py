@@ -203,13 +203,13 @@ class Reader:
 
     def _new_head(self) -> Head | None:
         self.buffer = buffer = self.buffer.lstrip(b"\r\n")
+        # A peer that speaks TLS or another protocol would otherwise wait for ever.
+        line_end = buffer.find(b"\n")
+        if (buffer and not buffer[:1].isalpha()) or (line_end > 0 and buffer.find(b"HTTP/", 0, line_end) < 0):
+            raise Malformed("not valid HTTP")
         if not (found := _HEAD_END.search(buffer, self._searched, MAX_HEAD_BYTES)):
             if len(buffer) >= MAX_HEAD_BYTES:
                 raise Malformed(f"its headers have more than {MAX_HEAD_BYTES} bytes", 431)
-            # A peer that speaks TLS or another protocol would otherwise wait for ever.
-            first, ended, _ = buffer.partition(b"\n")
-            if (first and not first[:1].isalpha()) or (ended and b"HTTP/" not in first):
-                raise Malformed("not valid HTTP")
             self._searched = max(0, len(buffer) - 2)
             return None
         raw, self.buffer = buffer[: found.end()], buffer[found.end() :]
