@@ -140,7 +140,7 @@ class Connection(Wire):
                 unread = not self.reader.ended
             except Malformed as error:
                 self._request, self._last, unread = None, True, True
-                self._answer(_refused(Refusal(INVALID_REQUEST, f"the request is refused: {error}", error.status)))
+                self._answer(refusal_answer(Refusal(INVALID_REQUEST, f"the request is refused: {error}", error.status)))
             if unread:
                 await self._linger()
         except ConnectionError:
@@ -167,7 +167,7 @@ class Connection(Wire):
                 log.exception("a request failed")
                 if self._streaming:
                     raise ConnectionAbortedError from None
-                rest = self._answer(_refused(Refusal(INTERNAL_ERROR, "the proxy failed; see its log", 500)))
+                rest = self._answer(refusal_answer(Refusal(INTERNAL_ERROR, "the proxy failed; see its log", 500)))
             if rest:
                 await rest
             self.busy = False
@@ -236,7 +236,3 @@ class Connection(Wire):
                 while not self.closed:
                     self.reader.buffer = b""
                     await self.arrival()
-
-
-def _refused(refusal: Refusal) -> Answer:
-    return refusal_answer(refusal, b"null")

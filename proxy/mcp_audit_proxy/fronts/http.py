@@ -216,10 +216,10 @@ class HttpFront:
 
     def _turn_away(self, reason: str, refusal: Refusal) -> Answer:
         self._gateway.tally.count(reason)
-        return _whole(refusal)
+        return refusal_answer(refusal)
 
     def _not_found(self) -> Answer:
-        return _whole(Refusal(INVALID_REQUEST, f"nothing is served here; try {self.mcp_path or '/'}", 404))
+        return refusal_answer(Refusal(INVALID_REQUEST, f"nothing is served here; try {self.mcp_path or '/'}", 404))
 
 
 def _passage_for(settings: Settings) -> "Passage | None":
@@ -228,7 +228,3 @@ def _passage_for(settings: Settings) -> "Passage | None":
     from mcp_audit_proxy.fronts.passage import Passage
 
     return Passage(settings)
-
-
-def _whole(refusal: Refusal) -> Answer:
-    return refusal_answer(refusal, b"null")

@@ -139,8 +139,9 @@ def admit(caller: Caller, conversation: Conversation, frame: Frame, to: Route, *
     bound = upstream.bound_arguments(to.tool) if upstream.selective and to.tool is not None else ()
     if frame.modern and frame.id is not None:
         # The client cannot mirror an argument that it was never shown.
-        theirs = {h: path for h, path in to.mirrors.items() if path[0] not in bound} if to.mirrors else {}
-        check_mirrored(frame, caller.headers, {} if upstream.speaks_http else theirs)
+        checked = None if upstream.speaks_http else to.mirrors
+        theirs = {header: path for header, path in checked.items() if path[0] not in bound} if checked else {}
+        check_mirrored(frame, caller.headers, theirs)
     admitted = Outbound(caller.identity, conversation.session, caller.headers, frame, {})
     params: Edits = {}
     if (recorded and upstream.settings.send_namespace != "off") or NAMESPACE_KEY in frame.meta:

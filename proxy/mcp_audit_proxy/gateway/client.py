@@ -50,7 +50,7 @@ class Sink(Protocol):
         """Send a frame, in the upstream's own event if it came in one. With no frame, send the event alone."""
 
 
-def refusal_answer(refusal: Refusal, raw_id: bytes, call_id: str | None = None) -> Answer:
+def refusal_answer(refusal: Refusal, raw_id: bytes = b"null", call_id: str | None = None) -> Answer:
     headers = [JSON]
     if call_id:
         headers.append((CALL_ID_HEADER, call_id))

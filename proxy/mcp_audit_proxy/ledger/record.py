@@ -77,7 +77,7 @@ class Record(Struct, eq=False):
         if not self.sealed:
             namespace = self.namespace
             salted = b"".join((_salt(), b'{"namespace":', namespace.quoted_name, self.context, b"}\n", self.frame))
-            self._digest, self.frame = sha256(salted).hexdigest(), b""
+            self._digest, self.context, self.frame = sha256(salted).hexdigest(), b"", b""
             self.sealed = namespace.seal(salted, compress=True)
 
     @property

@@ -23,7 +23,7 @@ class LineSplitter:
         """Return the lines that `chunk` completes. An overlong one is also reported as it crosses the limit."""
         found: list[bytes | Overlong] = []
         start = 0
-        # `split` takes twenty times as long to pass over a long line.
+        # `split` takes many times as long to pass over a long line.
         while (end := chunk.find(b"\n", start)) >= 0:
             line, start = chunk[start:end], end + 1
             if self._pieces:

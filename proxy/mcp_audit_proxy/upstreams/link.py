@@ -131,12 +131,13 @@ class Link:
 
     def _fresh_key(self) -> tuple[Any, bytes]:
         number = next(self._numbers)
-        return (key := f"mcp-audit-proxy-{number}" if self._private else number), _key_text(key)
+        key = f"mcp-audit-proxy-{number}" if self._private else number
+        return key, _key_text(key)
 
-    def _finish(self, ticket: Ticket, last: Message | Failure | None = None) -> None:
+    def _finish(self, ticket: Ticket, failure: Failure | None = None) -> None:
         del self.tickets[ticket.key]
         self._by_token.pop(ticket.token, None)
-        ticket.end(last)
+        ticket.end(failure)
 
     def _answer(self, frame: Frame) -> None:
         if ticket := self.tickets.get(frame.id):
@@ -144,11 +145,13 @@ class Link:
             edits: Edits = {} if self._private and ticket.key == request.id else {"id": request.raw_id}
             if request.method == "subscriptions/listen" and SUBSCRIPTION_KEY in fields(frame.result.get("_meta")):
                 edits["result"] = {"_meta": {SUBSCRIPTION_KEY: request.raw_id}}
-            self._finish(ticket, Message(frame, edits))
+            ticket.put(Message(frame, edits))
+            self._finish(ticket)
         elif frame.id is None and len(self.tickets) == 1 and frame.error_code is not None:
             # The server could not read the id of the only request that it has.
             [ticket] = self.tickets.values()
-            self._finish(ticket, Message(frame, {"id": ticket.request.raw_id}))
+            ticket.put(Message(frame, {"id": ticket.request.raw_id}))
+            self._finish(ticket)
         elif frame.id not in self._abandoned:
             log.warning("an answer to no request was dropped", upstream=self._name)
         elif on_late_answer := self._abandoned.pop(frame.id):
@@ -170,7 +173,8 @@ class Link:
         if frame.method == "notifications/cancelled" and _is_key(key := frame.params.get("requestId")):
             ticket = self.tickets.get(key)
             if ticket and ticket.request.method == "subscriptions/listen":
-                self._finish(ticket, Message(frame, {"params": {"requestId": ticket.request.raw_id}}))
+                ticket.put(Message(frame, {"params": {"requestId": ticket.request.raw_id}}))
+                self._finish(ticket)
                 return True
         return False
 

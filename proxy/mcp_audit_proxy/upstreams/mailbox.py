@@ -28,14 +28,11 @@ class Mailbox(Struct, eq=False, kw_only=True):
         self.messages.append(message)
         self._wake()
 
-    def end(self, last: Message | Refusal | None = None) -> None:
-        """A last message is never lost."""
-        if isinstance(last, Message):
-            self.messages.append(last)
-        elif not self.ended:
-            self._failure = last
-        self.ended = True
-        self._wake()
+    def end(self, failure: Refusal | None = None) -> None:
+        if not self.ended:
+            self.ended = True
+            self._failure = failure
+            self._wake()
 
     async def peek(self) -> Message | None:
         while not self.messages:

@@ -13,7 +13,7 @@ from mcp_audit_proxy.protocol.frames import (
     Frame,
     Refusal,
 )
-from mcp_audit_proxy.protocol.methods import CAPABILITIES_KEY, LEGACY_VERSIONS, MODERN_VERSION
+from mcp_audit_proxy.protocol.methods import CAPABILITIES_KEY, MODERN_VERSION
 from mcp_audit_proxy.upstreams.base import Outbound
 
 # A server and its client may have agreed on one that we do not know.
@@ -28,7 +28,7 @@ def check_envelope(outbound: Outbound) -> None:
         complete = CAPABILITIES_KEY in frame.meta
     else:
         version = outbound.headers.get("MCP-Protocol-Version")
-        if version not in LEGACY_VERSIONS and version is not None and not _VERSION.fullmatch(version):
+        if version is not None and not _VERSION.fullmatch(version):
             raise Refusal(INVALID_REQUEST, "the MCP-Protocol-Version header names no version of MCP")
         complete = outbound.session is not None or (version or "") < MODERN_VERSION
     if not complete:
